@@ -1,0 +1,1 @@
+"""Mamba networks for medical image segmentation, as a plugin for stock nnU-Net v2."""

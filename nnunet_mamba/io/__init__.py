@@ -1,0 +1,1 @@
+"""Checked reads and atomic writes."""

@@ -1,0 +1,1 @@
+"""Commands that tie the other parts together."""

@@ -1,0 +1,44 @@
+"""Pictures of label slices, for contact sheets and reports."""
+
+import colorsys
+
+import numpy as np
+
+# Neighbouring labels are often neighbouring organs, so consecutive colours differ in hue and in lightness.
+_PALETTE = (
+    "e5383b 2f7ff0 f5d020 2db84b b455f0 ff8a1f 25d9e0 ff6fc0 b6ee4a 9c6436 "
+    "b9b0ff 0f8f86 ffcfa8 a8155f a6f5cf 7f8a14 4a3fc0 a5d8ff"
+).split()
+_GOLDEN_RATIO = 0.618034
+
+
+def label_colour(label: int) -> tuple[int, int, int]:
+    """Red, green and blue (0 to 255) of a label from 1 up. It depends on the label alone, so pictures agree."""
+    if label <= len(_PALETTE):
+        red, green, blue = bytes.fromhex(_PALETTE[label - 1])
+    else:
+        shade = colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 0.45 + 0.25 * (label % 3), 1 - 0.25 * (label % 2))
+        red, green, blue = (round(255 * channel) for channel in shade)
+    return red, green, blue
+
+
+def overlay(labels: np.ndarray, image: np.ndarray | None = None, opacity: float = 0.4) -> np.ndarray:
+    """A (rows, columns, 3) uint8 picture of a 2D label slice: tinted and outlined on `image`, or solid on black."""
+    picture = np.zeros((*labels.shape, 3), np.float32)
+    if image is not None:
+        picture += _grey(image)[..., None]
+    padded = np.pad(labels, 1)
+    neighbours = (padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:])
+    outline = np.any([labels != neighbour for neighbour in neighbours], axis=0)
+    weight = np.where(outline | (image is None), 1, opacity)[..., None]
+    for label in np.unique(labels[labels > 0]):
+        inside = labels == label
+        picture[inside] += weight[inside] * (np.array(label_colour(int(label))) - picture[inside])
+    return picture.round().astype(np.uint8)
+
+
+def _grey(image: np.ndarray) -> np.ndarray:
+    """Grey levels from 0 to 255. Percentiles keep a few very bright voxels from darkening the rest."""
+    image = np.nan_to_num(image.astype(np.float32), posinf=0, neginf=0)
+    low, high = np.percentile(image, [0.5, 99.5])
+    return 255 * np.clip((image - low) / (high - low or 1), 0, 1)

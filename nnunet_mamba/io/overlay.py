@@ -5,17 +5,17 @@ import colorsys
 import numpy as np
 
 # Neighbouring labels are often neighbouring organs, so consecutive colours differ in hue and in lightness.
-_PALETTE = (
-    "e5383b 2f7ff0 f5d020 2db84b b455f0 ff8a1f 25d9e0 ff6fc0 b6ee4a 9c6436 "
-    "b9b0ff 0f8f86 ffcfa8 a8155f a6f5cf 7f8a14 4a3fc0 a5d8ff"
-).split()
+_PALETTE = bytes.fromhex(
+    "e5383b 2f7ff0 f5d020 2db84b b455f0 ff8a1f 25d9e0 ff6fc0 b6ee4a "
+    "9c6436 b9b0ff 0f8f86 ffcfa8 a8155f a6f5cf 7f8a14 4a3fc0 a5d8ff"
+)
 _GOLDEN_RATIO = 0.618034
 
 
 def label_colour(label: int) -> tuple[int, int, int]:
     """Red, green and blue (0 to 255) of a label from 1 up. It depends on the label alone, so pictures agree."""
-    if label <= len(_PALETTE):
-        red, green, blue = bytes.fromhex(_PALETTE[label - 1])
+    if 3 * label <= len(_PALETTE):
+        red, green, blue = _PALETTE[3 * label - 3 : 3 * label]
     else:
         shade = colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 0.45 + 0.25 * (label % 3), 1 - 0.25 * (label % 2))
         red, green, blue = (round(255 * channel) for channel in shade)

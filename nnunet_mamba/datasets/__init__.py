@@ -1,0 +1,15 @@
+"""Converters from public downloads to nnU-Net's raw format: one reader a form, one writer."""
+
+from nnunet_mamba.datasets.acdc import convert_acdc
+from nnunet_mamba.datasets.dataset import Case, Dataset, Scan
+from nnunet_mamba.datasets.summary import summarise
+from nnunet_mamba.datasets.writer import write_dataset
+
+__all__ = [
+    "Case",
+    "Dataset",
+    "Scan",
+    "convert_acdc",
+    "summarise",
+    "write_dataset",
+]

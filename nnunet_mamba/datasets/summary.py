@@ -1,0 +1,51 @@
+"""What a person wants to know about a converted dataset."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from nnunet_mamba.datasets.folds import FOLDS
+from nnunet_mamba.io.json_files import read_json
+
+CONTACT_SHEET = "contact_sheet.jpg"
+_MOST_LISTED = 20
+
+
+def listed(items: Iterable[object]) -> str:
+    names = [str(item) for item in items]
+    rest = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def note(heading: str, items: Iterable[object]) -> list[str]:
+    """One line for the summary, or none if there is nothing to list."""
+    items = list(items)
+    return [f"{heading} ({len(items)}): {listed(items)}"] if items else []
+
+
+def summarise(folder: Path) -> str:
+    """Cases, folds, organs, what is absent and what to run next, for a folder that `write_dataset` wrote."""
+    description, folds = read_json(folder / "dataset.json"), read_json(folder / "splits_final.json")
+    report = description["conversion"]
+    lines = [f"Wrote {folder}", description["description"], ""]
+    for part, counts in report["parts"].items():
+        lines.append(
+            f"images{part}: {counts['cases']} cases of {counts['patients']} patients, {counts['slices']:,} slices; "
+            f"{counts['labelled']} labelled"
+        )
+    sizes = [f"{len(fold['train'])}/{len(fold['val'])}" for fold in folds]
+    lines.append(f"Folds 0 to 4, by patient (training/validation cases): {', '.join(sizes[:FOLDS])}")
+    lines += [f"Fold 5, the published split: {size}" for size in sizes[FOLDS:]]
+    width = max(map(len, ["Organ", *report["organs"]]))
+    lines += ["", f"{'Organ':{width}}  Cases  Mean ml"]
+    lines += [
+        f"{name:{width}}  {organ['cases']:5}  {organ['mean_ml']:7.1f}" for name, organ in report["organs"].items()
+    ]
+    lines += ["", *(f"{finding}: {count:,}" for finding, count in report["findings"].items())]
+    lines += report["notes"]
+    lines += [f"{key.capitalize()}: {description[key]}" for key in ("intensities", "licence") if description.get(key)]
+    if (folder / CONTACT_SHEET).exists():
+        lines.append(f"See that labels sit on organs: {folder / CONTACT_SHEET}")
+    if description["numTraining"]:
+        number = int(folder.name.removeprefix("Dataset").partition("_")[0])
+        lines += ["", f"Next: nnUNetv2_plan_and_preprocess -d {number} -c 2d --verify_dataset_integrity"]
+    return "\n".join(lines)

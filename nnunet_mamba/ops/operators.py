@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnunet_mamba.ops.backends import load_backend
+from nnunet_mamba.ops.backends import load_backend, scan_backend
 from nnunet_mamba.ops.layout import Operands
 
 
@@ -21,7 +21,7 @@ def scan(
     operands = Operands(u, delta, coefficients, modulation, parameters)
     if u.numel() == 0:
         return _scan_shapes(*operands, save)
-    return load_backend(u.device).forward(operands, save)
+    return load_backend(scan_backend(u.device)).forward(operands, save)
 
 
 @torch.library.custom_op("nnunet_mamba::scan_backward", mutates_args=())
@@ -32,7 +32,7 @@ def scan_backward(
     operands = Operands(u, delta, coefficients, modulation, parameters)
     if u.numel() == 0:
         return Operands(*(_float32(operand).zero_() for operand in operands))[:]
-    return load_backend(u.device).backward(operands, states, dy)[:]
+    return load_backend(scan_backend(u.device)).backward(operands, states, dy)[:]
 
 
 def _scan_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:

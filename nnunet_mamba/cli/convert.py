@@ -23,8 +23,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         one.set_defaults(convert=convert)
         return one
 
+    synapse = add("synapse", datasets.convert_synapse, "abdominal CT: raw BTCV, or TransUNet's or CASCADE's files")
+    synapse.add_argument("--organs", type=int, choices=(8, 13), help="the benchmark's 8 (default), or all of BTCV's")
+
     acdc = add("acdc", datasets.convert_acdc, "cardiac MRI: the official download, a mirror, or h5 files")
     acdc.add_argument("--split", choices=ACDC_SPLITS, help="who is held out for testing (default acdc_mtunet)")
+
+    uw = add("uw-madison", datasets.convert_uw_madison, "MRI of the stomach and bowel: Kaggle's folder or zip")
+    uw.add_argument(
+        "--regions", action="store_true", help="keep overlaps (default: stomach over small bowel over large bowel)"
+    )
+    uw.add_argument("--keep-bad-scans", action="store_true", help="keep the 12 scans that the organiser excludes")
+    uw.add_argument(
+        "--annotated-only", action="store_true", help="drop the slices that have no mask, as the paper does"
+    )
+
+    add("word", datasets.convert_word, "abdominal CT: unpacked WORD-V0.1.0, with or without its test labels")
 
 
 def run(arguments: argparse.Namespace) -> None:

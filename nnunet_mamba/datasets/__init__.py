@@ -3,6 +3,9 @@
 from nnunet_mamba.datasets.acdc import convert_acdc
 from nnunet_mamba.datasets.dataset import Case, Dataset, Scan
 from nnunet_mamba.datasets.summary import summarise
+from nnunet_mamba.datasets.synapse import convert_synapse
+from nnunet_mamba.datasets.uw_madison import convert_uw_madison
+from nnunet_mamba.datasets.word import convert_word
 from nnunet_mamba.datasets.writer import write_dataset
 
 __all__ = [
@@ -10,6 +13,9 @@ __all__ = [
     "Dataset",
     "Scan",
     "convert_acdc",
+    "convert_synapse",
+    "convert_uw_madison",
+    "convert_word",
     "summarise",
     "write_dataset",
 ]

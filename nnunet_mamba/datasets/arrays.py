@@ -41,7 +41,8 @@ def read_stack(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Image and labels of `shape`. `rescale` gets the image piece by piece, with values from 0 to 1."""
     expected = shape if len(files) == 1 else shape[1:]
-    images, masks = [], []
+    images: list[np.ndarray] = []
+    masks: list[np.ndarray] = []
     for file in files:
         image, labels = _read(file, expected)
         if not (image.min() >= 0 and image.max() <= 1 + 1e-6):
@@ -52,9 +53,9 @@ def read_stack(
 
 
 def _read(file: SourceFile, shape: tuple[int, ...]) -> list[np.ndarray]:
-    with file.on_disk() as path:
+    with file.on_disk() as path, path.open("rb") as stream:
         try:
-            with np.lib.npyio.NpzFile(path) if path.suffix == ".npz" else h5py.File(path, locking=False) as content:
+            with np.lib.npyio.NpzFile(stream) if path.suffix == ".npz" else h5py.File(stream) as content:
                 arrays = []
                 for key in ("image", "label"):
                     if key not in content:

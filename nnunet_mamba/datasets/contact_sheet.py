@@ -45,4 +45,4 @@ def write_contact_sheet(path: Path, tiles: Mapping[str, Image.Image], dataset: D
         x, y = column * _TILE, top + row * (_TILE + _LINE)
         draw.text((x + 4, y + 3), caption, font_size=11)
         sheet.paste(tile, (x, y + _LINE))
-    sheet.save(path, quality=90, subsampling=0)
+    sheet.save(path, compress_level=1)

@@ -10,7 +10,7 @@ ACDC_H5 = re.compile(r"/patient(?P<patient>\d{3})_frame(?P<frame>\d+)(?:_slice_(
 BTCV_NIFTI = re.compile(rf"/(?:img|(?P<label>label))(?P<patient>\d{{4}})(?:_0000)?{_NIFTI}$")
 SYNAPSE_ARRAYS = re.compile(r"/case(?P<patient>\d{4})(?:_slice(?P<slice>\d+)\.npz|\.npy\.h5)$")
 UW_MADISON_SLICE = re.compile(
-    r"/(?P<scan>case\d+_day\d+)/scans/slice_(?P<slice>\d+)"
+    r"/(?P<scan>case\d+_day\d+)/scans/slice_(?P<slice>\d{1,4})"
     r"_(?P<width>\d+)_(?P<height>\d+)_(?P<sx>\d+\.\d+)_(?P<sy>\d+\.\d+)\.png$"
 )
 UW_MADISON_TABLE = re.compile(r"/train\.csv$", re.IGNORECASE)

@@ -6,7 +6,7 @@ from pathlib import Path
 from nnunet_mamba.datasets.folds import FOLDS
 from nnunet_mamba.io.json_files import read_json
 
-CONTACT_SHEET = "contact_sheet.jpg"
+CONTACT_SHEET = "contact_sheet.png"
 _MOST_LISTED = 20
 
 
@@ -26,21 +26,12 @@ def summarise(folder: Path) -> str:
     """Cases, folds, organs, what is absent and what to run next, for a folder that `write_dataset` wrote."""
     description, folds = read_json(folder / "dataset.json"), read_json(folder / "splits_final.json")
     report = description["conversion"]
-    lines = [f"Wrote {folder}", description["description"], ""]
-    for part, counts in report["parts"].items():
-        lines.append(
-            f"images{part}: {counts['cases']} cases of {counts['patients']} patients, {counts['slices']:,} slices; "
-            f"{counts['labelled']} labelled"
-        )
+    lines = [f"Wrote {folder}", description["description"], "", *_table("Folder", report["folders"]), ""]
     sizes = [f"{len(fold['train'])}/{len(fold['val'])}" for fold in folds]
     lines.append(f"Folds 0 to 4, by patient (training/validation cases): {', '.join(sizes[:FOLDS])}")
     lines += [f"Fold 5, the published split: {size}" for size in sizes[FOLDS:]]
-    width = max(map(len, ["Organ", *report["organs"]]))
-    lines += ["", f"{'Organ':{width}}  Cases  Mean ml"]
-    lines += [
-        f"{name:{width}}  {organ['cases']:5}  {organ['mean_ml']:7.1f}" for name, organ in report["organs"].items()
-    ]
-    lines += ["", *(f"{finding}: {count:,}" for finding, count in report["findings"].items())]
+    lines += ["", *_table("Organ", report["organs"]), ""]
+    lines += [f"{finding}: {count:,}" for finding, count in report["findings"].items()]
     lines += report["notes"]
     lines += [f"{key.capitalize()}: {description[key]}" for key in ("intensities", "licence") if description.get(key)]
     if (folder / CONTACT_SHEET).exists():
@@ -49,3 +40,10 @@ def summarise(folder: Path) -> str:
         number = int(folder.name.removeprefix("Dataset").partition("_")[0])
         lines += ["", f"Next: nnUNetv2_plan_and_preprocess -d {number} -c 2d --verify_dataset_integrity"]
     return "\n".join(lines)
+
+
+def _table(title: str, rows: dict[str, dict[str, float]]) -> list[str]:
+    header = [column.replace("_", " ").capitalize() for column in next(iter(rows.values()))]
+    cells = {title: header} | {name: [f"{value:,}" for value in row.values()] for name, row in rows.items()}
+    width = max(map(len, cells))
+    return [name.ljust(width) + "".join(cell.rjust(10) for cell in row) for name, row in cells.items()]

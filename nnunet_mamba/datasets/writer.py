@@ -124,6 +124,7 @@ def _cautions(dataset: Dataset, folds: list[dict[str, list[str]]], stale: list[P
 
 def _dataset_json(dataset: Dataset, written: list[_Written], notes: list[str]) -> dict[str, Any]:
     numbers = {organ: number for number, organ in enumerate(dataset.organs, 1)}
+    parts = sorted({done.case.part for done in written})
     findings: Counter[str] = Counter()
     for done in written:
         findings.update(done.findings)
@@ -140,7 +141,7 @@ def _dataset_json(dataset: Dataset, written: list[_Written], notes: list[str]) -
         **dataset.details,
         "patients": {done.case.name: done.case.patient for done in written},
         "conversion": {
-            "parts": {part: _part_counts(part, written) for part in dict.fromkeys(done.case.part for done in written)},
+            "folders": {f"images{part}": _part_counts(part, written) for part in parts},
             "organs": {organ: _organ_counts(list(dataset.label_values(organ)), written) for organ in dataset.organs},
             "findings": findings,
             "notes": notes,

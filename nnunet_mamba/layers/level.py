@@ -39,7 +39,7 @@ class Level:
     ) -> nn.Module:
         window = self.window(size)
         padding = tuple(extent // 2 for extent in window)
-        conv = getattr(nn, f"Conv{self.dimensions}d")
+        conv = VolumeConv if self.dimensions == 3 and any(padding) else getattr(nn, f"Conv{self.dimensions}d")
         return conv(inputs, outputs, window, self.stride if strided else 1, padding, groups=groups, bias=bias)
 
     def depthwise(self, channels: int, size: int = 3, *, bias: bool = False) -> nn.Module:
@@ -62,6 +62,25 @@ class Level:
     def pad(self, x: Tensor, mode: str = "constant") -> Tensor:
         """Add the margin that a window of 3 needs."""
         return F.pad(x, [extent // 2 for extent in reversed(self.window(3)) for _ in range(2)], mode)
+
+
+def pad_thin_volume(x: Tensor, padding: PerAxis) -> tuple[Tensor, PerAxis]:
+    """A convolution's input, and the padding left for it to add.
+
+    Left to pad a volume no thicker than its window, oneDNN returns a wrong weight gradient or writes out of bounds.
+    """
+    thin = any(margin and size <= 2 * margin + 1 for size, margin in zip(x.shape[2:], padding, strict=True))
+    if thin and x.is_cpu and x.ndim == 5:
+        return F.pad(x, [margin for margin in reversed(padding) for _ in range(2)]), (0, 0, 0)
+    return x, padding
+
+
+class VolumeConv(nn.Conv3d):
+    padding: PerAxis
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, padding = pad_thin_volume(x, self.padding)
+        return F.conv3d(x, self.weight, self.bias, self.stride, padding, groups=self.groups)
 
 
 def group_norm(channels: int) -> nn.GroupNorm:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nnunet_mamba.layers.level import Level, PerAxis, group_norm
+from nnunet_mamba.layers.level import Level, PerAxis, group_norm, pad_thin_volume
 
 
 def pad_same(x: Tensor, window: PerAxis, stride: PerAxis) -> Tensor:
@@ -36,7 +36,8 @@ class StandardisedConv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         conv = getattr(F, f"conv{len(self.window)}d")
         if max(self.stride) == 1:
-            return conv(x, self.filters(), padding=tuple(extent // 2 for extent in self.window))
+            x, padding = pad_thin_volume(x, tuple(extent // 2 for extent in self.window))
+            return conv(x, self.filters(), padding=padding)
         return conv(pad_same(x, self.window, self.stride), self.filters(), stride=self.stride)
 
 

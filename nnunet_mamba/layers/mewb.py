@@ -66,7 +66,7 @@ class SpectralFilter(nn.Module):
 
 
 class MEWB(nn.Module):
-    """Quarters of the channels are filtered over (channel, W), (channel, H), the whole grid, and locally; then an FFN."""
+    """Channel quarters are filtered over (channel, W), (channel, H), the whole grid, and locally; then an FFN."""
 
     def __init__(self, level: Level, channels: int) -> None:
         super().__init__()

@@ -1,0 +1,49 @@
+"""Where the settings stand in nnU-Net's plans."""
+
+import difflib
+from typing import Any
+
+from nnunet_mamba.errors import UserError
+
+KEY = "nnunet_mamba"
+FORMAT = 1  # of stored models: their settings, parameter names and what those compute
+
+
+def check_format(plans: dict) -> None:
+    if (stored := plans.get(KEY, {}).get("format", FORMAT)) > FORMAT:
+        raise UserError(
+            f"The plans.json of this model has format {stored}, and this nnunet-mamba reads formats up to {FORMAT}. "
+            "Upgrade nnunet-mamba."
+        )
+
+
+def chosen_settings(plans: dict, configuration: str) -> dict[str, Any]:
+    """What the user chose, merged key by key along `inherits_from`. nnU-Net itself would replace the whole block."""
+    configurations = plans["configurations"]
+    lineage: list[str] = []
+    name: str | None = configuration
+    while name is not None:
+        if name not in configurations:
+            raise UserError(f"{plans['plans_name']} has no configuration {name}, only {', '.join(configurations)}.")
+        if name in lineage:
+            raise UserError(f"In {plans['plans_name']}, the configuration {name} inherits from itself.")
+        lineage.append(name)
+        name = configurations[name].get("inherits_from")
+    chosen: dict[str, Any] = {}
+    for name in reversed(lineage):
+        own = configurations[name]
+        for key in difflib.get_close_matches(KEY, own.keys() - {KEY}, cutoff=0.7):
+            raise UserError(f"The configuration {name} has a key {key}. Did you mean {KEY}?")
+        if not isinstance(own.get(KEY, {}), dict):
+            raise UserError(f'In the configuration {name}, {KEY} must be an object, such as {{"size": "small"}}.')
+        if "inherits_from" in own:  # a planner writes these keys only at the root
+            chosen |= {key: own[key] for key in ("batch_size", "patch_size") if key in own}
+        chosen = merged(chosen, own.get(KEY, {}))
+    return chosen
+
+
+def merged(base: dict[str, Any], update: dict[str, Any]) -> dict[str, Any]:
+    return base | {
+        key: merged(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        for key, value in update.items()
+    }

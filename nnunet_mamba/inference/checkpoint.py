@@ -12,7 +12,7 @@ from nnunet_mamba.errors import UserError
 
 # nnU-Net's log of losses and Dice scores holds NumPy values. NumPy 1 pickled them under another module name.
 _NUMPY_BUILDERS: list[Any] = [np.float32(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
-_NUMPY_GLOBALS = [
+_NUMPY_GLOBALS: list[Any] = [
     np.ndarray,
     np.dtype,
     *{type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]},

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,17 +32,21 @@ def freeze_network(network: nn.Module, tile: torch.Tensor, dtype: torch.dtype | 
     for module in list(network.modules()):
         if callable(freeze := getattr(module, "freeze", None)):
             freeze()
+    # InstanceNorm has no channels-last kernel, so every layer would convert back and forth.
+    reorder = not any(isinstance(module, nn.InstanceNorm2d | nn.InstanceNorm3d) for module in network.modules())
     for layer, seen in output_types.items():
         if seen == {dtype}:  # outside the network's float32 regions, autocast would convert it on every call
             layer.to(dtype)
-        layer.weight.data = channels_last(layer.weight.data)
+        if reorder:
+            layer.weight.data = channels_last(layer.weight.data)
     return network
 
 
 def _fold_batch_norms(network: nn.Module) -> None:
     for chain in list(network.modules()):
         if isinstance(chain, nn.Sequential) and type(chain).forward is nn.Sequential.forward:
-            for index, (convolution, norm) in enumerate(pairwise(list(chain))):
+            layers: list[Any] = list(chain)
+            for index, (convolution, norm) in enumerate(pairwise(layers)):
                 if type(convolution) in _CONVOLUTIONS and type(norm) in _BATCH_NORMS and norm.track_running_stats:
                     chain[index], chain[index + 1] = fuse_conv_bn_eval(convolution, norm), nn.Identity()
 

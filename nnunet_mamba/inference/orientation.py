@@ -26,7 +26,7 @@ class Reorientation:
     def view(self, array: np.ndarray) -> np.ndarray:
         """Turn (channels, z, y, x). Writing to the result fills `array` in its stored order."""
         turned = array.transpose(0, *(axis + 1 for axis in self.axes))
-        return np.flip(turned, [axis + 1 for axis in range(3) if self.flips[axis]])
+        return np.flip(turned, tuple(axis + 1 for axis in range(3) if self.flips[axis]))
 
     def reorder(self, per_axis: Sequence[float]) -> list[float]:
         return [per_axis[axis] for axis in self.axes]

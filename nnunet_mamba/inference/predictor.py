@@ -170,4 +170,4 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 
 def _as_list(scan: Source | Sequence[Source]) -> list[Source]:
-    return list(scan) if isinstance(scan, list | tuple) else [scan]
+    return list(scan) if isinstance(scan, Sequence) and not isinstance(scan, str) else [scan]

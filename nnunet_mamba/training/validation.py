@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from nnunetv2.evaluation.evaluate_predictions import compute_metrics, save_summary_json
@@ -94,7 +95,7 @@ def _next_stages(trainer: nnUNetTrainer, case: str, dtype: np.dtype) -> Iterator
         )
 
 
-def _save_next_stage(dataset_class: type, path: Path, labels: np.ndarray, model: Model) -> None:
+def _save_next_stage(dataset_class: Any, path: Path, labels: np.ndarray, model: Model) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     layout = {}
     if dataset_class is nnUNetDatasetBlosc2:  # the next stage reads it patch by patch

@@ -15,7 +15,10 @@ from torch import nn
 
 from nnunet_mamba.errors import UserError
 from nnunet_mamba.inference import Predictor
+from nnunet_mamba.inference.ensemble import Ensemble
+from nnunet_mamba.inference.export import _SlicewiseResampler
 from nnunet_mamba.inference.frozen_network import freeze_network
+from nnunet_mamba.inference.model import load_model
 from nnunet_mamba.inference.preprocessing import Preprocessed
 from nnunet_mamba.inference.sliding_window import predict_slices
 
@@ -99,6 +102,20 @@ def test_only_the_unfinished_slices_are_held(predictor):
         assert all(storage() is None for storage in given)
         given.append(weakref.ref(logits.untyped_storage()))
     assert len(given) == 40
+
+
+def test_no_tensor_strays_from_the_device(tmp_path):
+    """The meta device stands in for a GPU: it too refuses to mix with the CPU."""
+    model, networks = load_model(
+        write_model(tmp_path, previous_stage="coarse"), [tmp_path / "fold_0/checkpoint_final.pth"]
+    )
+    device = torch.device("meta")
+    ensemble = Ensemble(networks, (4, 24, 32), (0, 1), device, None)
+    scan = Preprocessed("", np.ones((1, 2, 30, 30), np.float32), np.ones((2, 30, 30), np.int8), {})
+    resampler = _SlicewiseResampler(model, (2, 30, 30), (3, 40, 50), [(1, 1, 1)] * 2)
+    slices = enumerate(predict_slices(scan, model, ensemble, 0.5, device))
+    planes = [plane for index, logits in slices for _, plane in resampler.add(index, logits)]
+    assert [(plane.device, plane.shape) for plane in planes] == [(device, (4, 40, 50))] * 3
 
 
 def limit_memory(predictor, tiles):

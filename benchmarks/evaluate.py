@@ -19,6 +19,7 @@ import numpy as np
 import SimpleITK as sitk
 
 KINDS = ("smooth", "noisy")
+sitk.ProcessObject.SetGlobalWarningDisplay(False)  # about every ACDC header
 
 
 def imitate(labels: np.ndarray, pixel: float, noisy: bool, rng: np.random.Generator) -> np.ndarray:
@@ -124,7 +125,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folders", nargs="+", type=Path, metavar="LABEL_FOLDER")
     parser.add_argument("--mikan", required=True, metavar="PYTHON")
-    parser.add_argument("--medpy", action="store_true", help="also time MedPy, on one organ of the first case")
+    parser.add_argument("--medpy", action="store_true", help="also time MedPy, on one organ of the first smooth case")
     parser.add_argument("--kinds", nargs="*", choices=KINDS, default=KINDS, help="of predictions to time")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the predictions here for the next run")
     arguments = parser.parse_args()
@@ -134,7 +135,7 @@ def main() -> None:
             if not (folder / "labels.json").exists():
                 prepare(source, folder)
             for kind in arguments.kinds:
-                race(source, folder / kind, arguments.mikan, arguments.medpy)
+                race(source, folder / kind, arguments.mikan, arguments.medpy and kind == "smooth")
 
 
 if __name__ == "__main__":

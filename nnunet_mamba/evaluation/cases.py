@@ -37,8 +37,8 @@ def select_cases(
     splits: Path | None = None,
 ) -> Selection:
     model, validations = _validation_folders(predictions, folds)
-    if (reference / "labelsTr").is_dir():  # a whole raw dataset
-        reference /= "labelsTs" if not model and (reference / "labelsTs").is_dir() else "labelsTr"
+    within = [reference / name for name in (["labelsTr"] if model else ["labelsTs", "labelsTr"])]
+    reference = next(filter(Path.is_dir, within), reference)  # a whole raw dataset may be given
     references = list_images(reference)
     if not references:
         raise UserError(f"{reference} holds no masks ({', '.join(ENDINGS)}).")

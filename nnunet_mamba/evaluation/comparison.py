@@ -1,5 +1,6 @@
 """Methods by organs, and each method's paired difference from the first."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -118,7 +119,7 @@ def compare(
     if metric not in first.protocol.metrics:
         raise UserError(f"The {first.protocol.name} protocol has no {metric}, only {listing(first.protocol.metrics)}.")
     owners = assign_patients(first.scores, patients, first.patients)
-    organs = {label: name for run in runs for label, name in run.names.items()}
+    organs = {label: name for run in runs for label, name in run.names.items()} | first.names
     headline = [each for each in first.protocol.metrics if each in ("dice", "hd95", metric)]
     columns = [Column(each, None, first.heading(each)) for each in headline]
     columns += [Column(metric, label, name) for label, name in organs.items()]
@@ -139,13 +140,15 @@ def compare(
     return Comparison(
         f"Methods: {first.describe(owners)}",
         columns,
-        {
-            method: [float(np.mean([run.estimate(each.metric, *each.labels).mean for run in own])) for each in columns]
-            for method, own in methods.items()
-        },
+        {method: [_mean(own, column) for column in columns] for method, own in methods.items()},
         [Difference(*test, p) for test, p in zip(tests, corrected, strict=True)],
         notes,
     )
+
+
+def _mean(runs: list[Result], column: Column) -> float:
+    means = np.array([run.estimate(column.metric, *column.labels).mean for run in runs])
+    return math.nan if np.isnan(means).all() else float(np.nanmean(means))
 
 
 def _differences(baseline: list[Result], other: list[Result], metric: str, labels: list[Label]) -> np.ndarray:

@@ -11,10 +11,12 @@ from nnunet_mamba.errors import UserError
 from nnunet_mamba.evaluation.metrics import as_labels
 from nnunet_mamba.io.images import read_image
 from nnunet_mamba.io.json_files import read_json
+from nnunet_mamba.resources import allowed_cpus, available_memory
 
 PICTURES = (".png", ".bmp")
 _TIFF = (".tif", ".tiff")
 ENDINGS = (".nii.gz", ".nii", ".nrrd", ".mha", ".gipl", *_TIFF, *PICTURES)
+_MEMORY_PER_CASE = 2 * 2**30
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class Volume:
     @property
     def unit(self) -> str:
         return "mm" if self.spacing is not None else "pixels" if self.array.ndim == 2 else "voxels"
+
+
+def parallel_cases() -> int:
+    """How many cases to hold and work on at once."""
+    return max(1, min(allowed_cpus(), available_memory() // _MEMORY_PER_CASE))
 
 
 def read_pair(reference_path: Path, prediction_path: Path, ignore: int | None, headers: bool) -> tuple[Volume, Volume]:

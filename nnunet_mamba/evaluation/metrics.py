@@ -89,7 +89,7 @@ def score_masks(
         return Score(*overlap(expected, predicted, both), *surface, expected, predicted)
 
     with ThreadPoolExecutor(threads or allowed_cpus()) as pool:
-        return dict(zip(labels, pool.map(score, labels), strict=True))
+        return dict(zip(labels, (map if threads == 1 else pool.map)(score, labels), strict=True))
 
 
 def overlap(expected: int, predicted: int, both: int) -> tuple[float, float]:

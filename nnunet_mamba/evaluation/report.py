@@ -4,6 +4,7 @@ import base64
 import io
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from nnunet_mamba.evaluation.masks import Volume, check_shape, read_volume
+from nnunet_mamba.evaluation.masks import Volume, check_shape, parallel_cases, read_volume
 from nnunet_mamba.evaluation.metrics import METRICS, Label, members
 from nnunet_mamba.evaluation.protocols import as_slices
 from nnunet_mamba.evaluation.results import Result, figure
@@ -20,20 +21,25 @@ from nnunet_mamba.io.overlay import label_colour, overlay
 
 _MISTAKES = {1: "missed", 2: "excess", 3: "another label"}  # drawn in the colours of these labels
 _PICTURE_SIZE = 400
+_AIR_HU = -500
+_SOFT_TISSUE_HU = (-160, 240)
 
 
 def render_report(result: Result, read: Callable[[str], tuple[Volume, Volume]], images: dict[str, Path]) -> str:
     """`read` gives a case's reference and prediction. Plots and cases go by the default scores under any protocol."""
     scores = result.default or result
     owners = _owners(result.names)
-    examples = []
-    for role, case, dice in _examples(scores):
+
+    def example(role: str, case: str, dice: float) -> dict[str, Any]:
         reference, prediction = read(case)
         image = read_volume(images[case], mask=False) if images else None
         if image:
             check_shape(reference, image)
         views = list(_views(reference, prediction, image, list(owners)))
-        examples.append({"role": role, "case": case, "dice": figure("dice", dice), "views": views})
+        return {"role": role, "case": case, "dice": figure("dice", dice), "views": views}
+
+    with ThreadPoolExecutor(parallel_cases()) as pool:
+        examples = list(pool.map(lambda chosen: example(*chosen), _examples(scores)))
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -109,20 +115,23 @@ def _views(reference: Volume, prediction: Volume, image: Volume | None, shown: l
         chosen[worst] = "the largest, and the most mistakes" if worst in chosen else "the most mistakes"
     for index, reason in chosen.items():
         expected, predicted = (kept[stack[index]] for stack in stacks)
-        wrong = np.select([expected == predicted, predicted == 0, expected == 0], [0, 1, 2], 3)
         box = _frame((expected | predicted) != 0, reference.steps[-2:])
-        # Without an image, the organs' silhouette shows where the mistakes lie.
-        scan = as_slices(image.array)[index][box] if image else None
-        backdrop = scan if image else (expected | predicted)[box] != 0
-        pictures = {
-            "Reference": overlay(expected[box], scan),
-            "Prediction": overlay(predicted[box], scan),
-            "Mistakes": overlay(wrong[box], backdrop, opacity=1),
-        }
+        pictures = _pictures(expected[box], predicted[box], as_slices(image.array)[index][box] if image else None)
         yield {
             "caption": f"Slice {index + 1} of {len(stacks[0])}: {reason}" if len(stacks[0]) > 1 else "",
             "pictures": {name: _data_url(picture, reference) for name, picture in pictures.items()},
         }
+
+
+def _pictures(expected: np.ndarray, predicted: np.ndarray, scan: np.ndarray | None) -> dict[str, np.ndarray]:
+    labelled = (expected | predicted) != 0
+    low, high = _SOFT_TISSUE_HU
+    if scan is not None and scan.min() < _AIR_HU and low < np.median(scan[labelled]) < high:
+        scan = np.clip(scan, low, high)  # beside air, soft organs would all be one grey
+    wrong = np.select([expected == predicted, predicted == 0, expected == 0], [0, 1, 2], 3)
+    mistakes = overlay(wrong, labelled if scan is None else scan, opacity=1)
+    mistakes >>= (wrong == 0)[..., None]  # dims what is right
+    return {"Reference": overlay(expected, scan), "Prediction": overlay(predicted, scan), "Mistakes": mistakes}
 
 
 def _frame(labelled: np.ndarray, spacing: tuple[float, ...]) -> tuple[slice, ...]:
@@ -147,5 +156,5 @@ def _data_url(picture: np.ndarray, grid: Volume) -> str:
     extent = np.multiply(picture.shape[:2], grid.steps[-2:])
     height, width = np.maximum(extent * _PICTURE_SIZE / extent.max(), 1).round().astype(int).tolist()
     content = io.BytesIO()
-    Image.fromarray(picture).resize((width, height), Image.Resampling.BOX).save(content, "png", compress_level=3)
+    Image.fromarray(picture).resize((width, height), Image.Resampling.BOX).save(content, "png", compress_level=1)
     return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()

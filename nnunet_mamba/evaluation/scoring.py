@@ -12,16 +12,14 @@ from tqdm import tqdm
 from nnunet_mamba.errors import UserError
 from nnunet_mamba.evaluation.cases import Case, find_images, select_cases
 from nnunet_mamba.evaluation.labels import Dataset, listing, parse_label, read_dataset
-from nnunet_mamba.evaluation.masks import Volume, read_pair
+from nnunet_mamba.evaluation.masks import Volume, parallel_cases, read_pair
 from nnunet_mamba.evaluation.metrics import DEFAULT_TOLERANCE, Label, members, score_masks
 from nnunet_mamba.evaluation.patients import Patients, assign_patients
 from nnunet_mamba.evaluation.protocols import DEFAULT, PROTOCOLS, Protocol, Scores, as_slices
 from nnunet_mamba.evaluation.report import render_report
 from nnunet_mamba.evaluation.results import Result, check_output
 from nnunet_mamba.io.atomic import atomic_path
-from nnunet_mamba.resources import allowed_cpus, available_memory
-
-_MEMORY_PER_CASE = 2 * 2**30
+from nnunet_mamba.resources import allowed_cpus
 
 
 def evaluate(
@@ -118,7 +116,7 @@ class _Scorer:
 
     def measure_all(self, cases: list[Case]) -> dict[str, _Measured]:
         cores = allowed_cpus()
-        workers = max(1, min(cores, len(cases), available_memory() // _MEMORY_PER_CASE))
+        workers = min(len(cases), parallel_cases())
         with ThreadPoolExecutor(workers) as pool:
             measured = pool.map(lambda case: self._measure(case, threads=cores // workers), cases)
             progress = tqdm(measured, "Scoring", len(cases), leave=False, unit="case", disable=None)

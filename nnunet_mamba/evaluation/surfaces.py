@@ -62,9 +62,10 @@ class MaskPair:
                 if not waiting.size or first >= self._steps.size:
                     break
                 hits = target.labels.take(waiting + self._steps[first:last, None]) == label
-                found = hits.any(axis=0)
-                yield self._lengths[first + hits[:, found].argmax(axis=0)]
-                waiting = waiting[~found]
+                # The first hit, counted from the end: several times faster than argmax down the columns.
+                back = (hits.view(np.uint8) * np.arange(len(hits), 0, -1, dtype=np.uint8)[:, None]).max(axis=0)
+                yield self._lengths[first:last][::-1].take(back.compress(back != 0) - 1)
+                waiting = waiting.compress(back == 0)
             if waiting.size:
                 # Balanced and compacted trees take longer to build, and to search from far away.
                 tree = tree or KDTree(self._points(target.indices(label)), 48, compact_nodes=False, balanced_tree=False)

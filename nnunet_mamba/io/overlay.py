@@ -24,17 +24,17 @@ def label_colour(label: int) -> tuple[int, int, int]:
 
 def overlay(labels: np.ndarray, image: np.ndarray | None = None, opacity: float = 0.4) -> np.ndarray:
     """A (rows, columns, 3) uint8 picture of a 2D label slice: tinted and outlined on `image`, or solid on black."""
-    picture = np.zeros((*labels.shape, 3), np.float32)
-    if image is not None:
-        picture += _grey(image)[..., None]
+    grey = np.zeros(labels.shape) if image is None else _grey(image)
+    picture = np.stack([grey.round().astype(np.uint8)] * 3, axis=-1)
     padded = np.pad(labels, 1)
     neighbours = (padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:])
     outline = np.any([labels != neighbour for neighbour in neighbours], axis=0)
-    weight = np.where(outline | (image is None), 1, opacity)[..., None]
-    for label in np.unique(labels[labels > 0]):
-        inside = labels == label
-        picture[inside] += weight[inside] * (np.array(label_colour(int(label))) - picture[inside])
-    return picture.round().astype(np.uint8)
+    inside = np.nonzero(labels > 0)
+    present = np.unique(labels[inside])
+    colours = np.reshape([label_colour(int(label)) for label in present], (-1, 3))[present.searchsorted(labels[inside])]
+    weight = np.where(outline[inside] | (image is None), 1, opacity)[:, None]
+    picture[inside] = (weight * colours + (1 - weight) * grey[inside][:, None]).round()
+    return picture
 
 
 def _grey(image: np.ndarray) -> np.ndarray:

@@ -51,3 +51,14 @@ def test_missing_and_mismatched_images_are_named(study):
     assert "no image for a" in study.refusal("--images", images)
     study.write(images / "a.nii.gz", study.organs()[:3])
     assert "a.nii.gz has shape" in study.refusal("--images", images)
+
+
+def test_ct_is_shown_in_a_soft_tissue_window_and_front_up(study):
+    scan = np.full((6, 20, 32), 40, np.int16)
+    scan[:, :2], scan[..., :1] = -1000, 1000
+    flipped = {"Direction": (1, 0, 0, 0, -1, 0, 0, 0, 1)}
+    for folder in (study.reference, study.predictions):
+        study.write(folder / "a.nii.gz", study.organs(1), **flipped)
+    study.write(study.root / "images" / "a_0000.nii.gz", scan, **flipped)
+    study.evaluate("--images", study.root / "images")
+    assert pictures(study)["Reference"][[0, -1], -1, 0].tolist() == [128, 0]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from nnunet_mamba.layers.level import channels_last
+from nnunet_mamba.layers.cpu_kernels import channels_last
 
 
 def full_precision(x: Tensor) -> torch.autocast:
@@ -21,6 +21,8 @@ class Stem(nn.Sequential):
 
     def forward(self, image: Tensor) -> Tensor:
         device = image.device.type
+        # Unlike contiguous(), this gives even a single channel the strides by which a convolution chooses its layout.
+        image = image.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
         if not (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16):
             return channels_last(super().forward(image))
         with full_precision(image):

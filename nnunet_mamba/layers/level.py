@@ -8,6 +8,8 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nnunet_mamba.layers.cpu_kernels import GroupNorm, WideDepthwise2d, WideDepthwise3d
+
 type PerAxis = tuple[int, ...]
 type Norm = Literal["batch", "group"]
 
@@ -34,16 +36,16 @@ class Level:
     def window(self, size: int) -> PerAxis:
         return tuple(size if planned > 1 else 1 for planned in self.kernel)
 
-    def conv(
-        self, inputs: int, outputs: int, size: int = 1, *, strided: bool = False, groups: int = 1, bias: bool = False
-    ) -> nn.Module:
-        window = self.window(size)
-        padding = tuple(extent // 2 for extent in window)
+    def margin(self, size: int) -> PerAxis:
+        return tuple(extent // 2 for extent in self.window(size))
+
+    def conv(self, inputs: int, outputs: int, size: int = 1, *, strided: bool = False, bias: bool = False) -> nn.Module:
         conv = VolumeConv if self.dimensions == 3 and any(padding) else getattr(nn, f"Conv{self.dimensions}d")
-        return conv(inputs, outputs, window, self.stride if strided else 1, padding, groups=groups, bias=bias)
+        return conv(inputs, outputs, self.window(size), self.stride if strided else 1, self.margin(size), bias=bias)
 
     def depthwise(self, channels: int, size: int = 3, *, bias: bool = False) -> nn.Module:
-        return self.conv(channels, channels, size, groups=channels, bias=bias)
+        conv = {1: nn.Conv1d, 2: WideDepthwise2d if size > 3 else nn.Conv2d, 3: WideDepthwise3d}[self.dimensions]
+        return conv(channels, channels, self.window(size), padding=self.margin(size), groups=channels, bias=bias)
 
     def normalization(self, channels: int) -> nn.Module:
         return group_norm(channels) if self.norm == "group" else getattr(nn, f"BatchNorm{self.dimensions}d")(channels)
@@ -55,13 +57,12 @@ class Level:
         return self.conv_norm(inputs, outputs, size, strided=strided).append(nn.ReLU(inplace=True))
 
     def max_pool(self, x: Tensor, *, strided: bool = False) -> Tensor:
-        window = self.window(3)
         pool = getattr(F, f"max_pool{self.dimensions}d")
-        return pool(x, window, self.stride if strided else 1, tuple(extent // 2 for extent in window))
+        return pool(x, self.window(3), self.stride if strided else 1, self.margin(3))
 
     def pad(self, x: Tensor, mode: str = "constant") -> Tensor:
         """Add the margin that a window of 3 needs."""
-        return F.pad(x, [extent // 2 for extent in reversed(self.window(3)) for _ in range(2)], mode)
+        return F.pad(x, [margin for margin in reversed(self.margin(3)) for _ in range(2)], mode)
 
 
 def pad_thin_volume(x: Tensor, padding: PerAxis) -> tuple[Tensor, PerAxis]:
@@ -85,7 +86,7 @@ class VolumeConv(nn.Conv3d):
 
 def group_norm(channels: int) -> nn.GroupNorm:
     """32 groups, or fewer where a group would be left with one channel."""
-    return nn.GroupNorm(math.gcd(32, channels // 2) if channels % 2 == 0 else 1, channels)
+    return GroupNorm(math.gcd(32, channels // 2) if channels % 2 == 0 else 1, channels)
 
 
 def resize(x: Tensor, grid: Sequence[int], *, align_corners: bool = False) -> Tensor:
@@ -93,11 +94,6 @@ def resize(x: Tensor, grid: Sequence[int], *, align_corners: bool = False) -> Te
         return x
     mode = ("linear", "bilinear", "trilinear")[len(grid) - 1]
     return F.interpolate(x, tuple(grid), mode=mode, align_corners=align_corners)
-
-
-def channels_last(x: Tensor) -> Tensor:
-    """The same tensor with its channels adjacent in memory, which convolutions and the scan read fastest."""
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def per_channel(vector: Tensor, like: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from nnunet_mamba.layers.cpu_kernels import GroupNorm
 from nnunet_mamba.layers.float32 import widen
 from nnunet_mamba.layers.level import Level, per_channel, resize
 
@@ -15,9 +16,9 @@ class InvertedResidual(nn.Module):
         hidden = 2 * inputs
         self.residual = inputs == outputs
         self.layers = nn.Sequential(
-            *(level.conv(inputs, hidden), nn.GroupNorm(4, hidden), nn.GELU()),
-            *(level.depthwise(hidden), nn.GroupNorm(4, hidden), nn.GELU()),
-            *(level.conv(hidden, outputs), nn.GroupNorm(4, outputs)),
+            *(level.conv(inputs, hidden), GroupNorm(4, hidden), nn.GELU()),
+            *(level.depthwise(hidden), GroupNorm(4, hidden), nn.GELU()),
+            *(level.conv(hidden, outputs), GroupNorm(4, outputs)),
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ class MEWB(nn.Module):
         if channels % 16:
             raise ValueError(f"MEWB needs a width divisible by 16, such as {-(-channels // 16) * 16}, not {channels}")
         quarter, width_axis = channels // 4, level.dimensions + 1
-        self.norm = nn.GroupNorm(4, channels)
+        self.norm = GroupNorm(4, channels)
         self.quarters = nn.ModuleList(
             [
                 SpectralFilter(quarter, (1, width_axis)),
@@ -83,7 +84,7 @@ class MEWB(nn.Module):
             ]
         )
         self.ffn = nn.Sequential(
-            nn.GroupNorm(4, channels),
+            GroupNorm(4, channels),
             level.conv(channels, 4 * channels, bias=True),
             nn.GELU(),
             level.conv(4 * channels, channels, bias=True),

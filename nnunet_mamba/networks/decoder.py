@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from nnunet_mamba.layers.cpu_kernels import with_dense_gradient
 from nnunet_mamba.layers.float32 import Stem
 from nnunet_mamba.layers.level import Level, resize
 
@@ -50,10 +51,10 @@ class Decoder(nn.Module):
         """`refine(index, skip, upsampled)` gives what is joined at the level of `skips[index]`."""
         decoded: list[Tensor] = []
         for index in reversed(range(len(skips))):
-            x = resize(x, skips[index].shape[2:])
+            x = with_dense_gradient(resize(x, skips[index].shape[2:]))
             x = self.stages[index + 1](torch.cat([x, refine(index, skips[index], x)], dim=1))
             decoded.insert(0, x)
-        x = resize(x, image.shape[2:])
+        x = with_dense_gradient(resize(x, image.shape[2:]))
         x = self.stages[0](torch.cat([x, self.detail(image)], dim=1) if self.detail else x)
         if not self.deep_supervision:
             return self.seg_layers[0](x)

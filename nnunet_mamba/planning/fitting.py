@@ -14,7 +14,7 @@ _SMALLEST_BATCH = 2
 
 
 def fit(settings: Settings, configuration: dict, memory: StepMemory, ranks: int = 1) -> Settings:
-    """Fill in the plan's patch and the largest batch up to the plan's that `memory_gb` holds on each of `ranks` devices.
+    """The plan's patch, and the largest batch up to the plan's that `memory_gb` holds on each of `ranks` devices.
 
     The patch shrinks only if the smallest batch does not fit. A size that the user chose stays as it is.
     """

@@ -10,7 +10,7 @@ from nnunet_mamba.settings.block import Settings
 def build_network(
     settings: Settings, configuration: dict, in_channels: int, num_classes: int, *, deep_supervision: bool = False
 ) -> EViMNet | CSMUNet:
-    """`configuration` has its inheritance resolved. The network takes its strides and kernels from the planned U-Net."""
+    """`configuration` has its inheritance resolved. Strides and kernels are those of the planned U-Net."""
     planned = configuration["architecture"]["arch_kwargs"]
     patch_size = settings.patch_size or configuration["patch_size"]
     if len(patch_size) != len(configuration["spacing"]):

@@ -163,9 +163,8 @@ class MambaTrainer(ConfiguredTrainer):
         parameters = sum(parameter.numel() for parameter in self.bare_network.parameters())
         log(f"{type(self.bare_network).__name__}, size {settings.size}, {parameters / 1e6:.2f} M parameters")
         log(f"patch_size {self.configuration_manager.patch_size}, batch_size {self.configuration_manager.batch_size}")
-        log(
-            f"{self.autocast_dtype or torch.float32} on {self.device}, {torch.get_num_threads()} threads, {self.workers} workers"
-        )
+        precision = self.autocast_dtype or torch.float32
+        log(f"{precision} on {self.device}, {torch.get_num_threads()} threads, {self.workers} workers")
         if settings.network == "csmunet":
             log(f"Scan back end: {scan_backend(self.device)}")
         if settings.mirroring == "never" and (pairs := left_right_pairs(self.dataset_json["labels"])):

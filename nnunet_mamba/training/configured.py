@@ -15,6 +15,7 @@ from nnunetv2.utilities.label_handling.label_handling import determine_num_input
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import nn
 
+from nnunet_mamba.allocator import keep_freed_memory
 from nnunet_mamba.errors import UserError, plain_errors
 from nnunet_mamba.inference.orientation import shared_orientation
 from nnunet_mamba.inference.stock import guard_stock_prediction
@@ -67,6 +68,8 @@ class ConfiguredTrainer(nnUNetTrainer):
         self.enable_deep_supervision = settings.options.supervised_outputs > 1
         threads, self.workers = share_cores(device, int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks)))
         torch.set_num_threads(threads)
+        if device.type == "cpu":
+            keep_freed_memory()
 
     def _settle_plans(
         self, plans: dict, name: str, fold: int | str, dataset_json: dict, device: torch.device, resuming: bool

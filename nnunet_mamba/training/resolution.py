@@ -44,9 +44,9 @@ def fitted_settings(
     plans_manager = PlansManager(plans)
     manager = plans_manager.get_configuration(name)
     free = available_memory() if device.type == "cpu" else math.inf
-    if settings.patch_size and settings.batch_size:
-        if 3 * GB + _GENEROUS_BYTES_PER_VOXEL * settings.batch_size * math.prod(settings.patch_size) < free:
-            return settings  # nothing to decide, and tracing takes seconds
+    voxels = (settings.batch_size or 0) * math.prod(settings.patch_size or [0])
+    if voxels and 3 * GB + _GENEROUS_BYTES_PER_VOXEL * voxels < free:
+        return settings  # nothing to decide, and tracing takes seconds
     memory = trace_step(
         settings,
         manager.configuration,
@@ -63,6 +63,6 @@ def fitted_settings(
 
 def too_little_memory(settings: Settings, amount: str) -> str:
     return (
-        f"A step with batch_size {settings.batch_size} and patch_size {list(settings.patch_size or ())} needs {amount}. "
-        f"In the plans' settings, lower memory_gb (now {settings.memory_gb:g}), or those two if you chose them."
+        f"A step with batch_size {settings.batch_size} and patch_size {list(settings.patch_size or ())} needs "
+        f"{amount}. In the plans' settings, lower memory_gb (now {settings.memory_gb:g}), or those two if you chose them."
     )

@@ -33,6 +33,16 @@ def dataset_folder(variable: Variable, dataset: str | int) -> Path:
     return found[0]
 
 
+def dataset_number(folder: Path) -> int:
+    return int(folder.name.removeprefix("Dataset").partition("_")[0])
+
+
+def plans_file(preprocessed_dataset: Path, name: str) -> Path:
+    if not (path := preprocessed_dataset / f"{name}.json").exists():
+        raise UserError(f"{path} does not exist. Run nnUNetv2_plan_and_preprocess, or name other plans with -p.")
+    return path
+
+
 def shipped_folder(name: Literal["plans", "trainers"]) -> Path:
     """Inside the package when installed from a wheel, beside it in a checkout."""
     package = Path(__file__).parents[1]

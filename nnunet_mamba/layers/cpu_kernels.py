@@ -1,4 +1,4 @@
-"""torch's layers, steered around the cases that its CPU kernels take many times too long over."""
+"""torch's layers, steered around the cases that its CPU kernels get wrong, or take many times too long over."""
 
 from typing import Any
 
@@ -10,6 +10,25 @@ from torch import Tensor, nn
 def channels_last(x: Tensor) -> Tensor:
     """The same tensor with its channels adjacent in memory, which convolutions and the scan read fastest."""
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def pad_thin_volume(x: Tensor, padding: tuple[int, ...]) -> tuple[Tensor, tuple[int, ...]]:
+    """A convolution's input, and the padding left for it to add.
+
+    Left to pad a volume no thicker than its window, oneDNN returns a wrong weight gradient or writes out of bounds.
+    """
+    thin = any(margin and size <= 2 * margin + 1 for size, margin in zip(x.shape[2:], padding, strict=True))
+    if thin and x.is_cpu and x.ndim == 5:
+        return F.pad(x, [margin for margin in reversed(padding) for _ in range(2)]), (0, 0, 0)
+    return x, padding
+
+
+class VolumeConv(nn.Conv3d):
+    padding: tuple[int, ...]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, padding = pad_thin_volume(x, self.padding)
+        return F.conv3d(x, self.weight, self.bias, self.stride, padding, groups=self.groups)
 
 
 class _DenseGradient(torch.autograd.Function):

@@ -8,7 +8,7 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nnunet_mamba.layers.cpu_kernels import GroupNorm, WideDepthwise2d, WideDepthwise3d
+from nnunet_mamba.layers.cpu_kernels import GroupNorm, VolumeConv, WideDepthwise2d, WideDepthwise3d
 
 type PerAxis = tuple[int, ...]
 type Norm = Literal["batch", "group"]
@@ -40,7 +40,7 @@ class Level:
         return tuple(extent // 2 for extent in self.window(size))
 
     def conv(self, inputs: int, outputs: int, size: int = 1, *, strided: bool = False, bias: bool = False) -> nn.Module:
-        conv = VolumeConv if self.dimensions == 3 and any(padding) else getattr(nn, f"Conv{self.dimensions}d")
+        conv = VolumeConv if self.dimensions == 3 and size > 1 else getattr(nn, f"Conv{self.dimensions}d")
         return conv(inputs, outputs, self.window(size), self.stride if strided else 1, self.margin(size), bias=bias)
 
     def depthwise(self, channels: int, size: int = 3, *, bias: bool = False) -> nn.Module:
@@ -63,25 +63,6 @@ class Level:
     def pad(self, x: Tensor, mode: str = "constant") -> Tensor:
         """Add the margin that a window of 3 needs."""
         return F.pad(x, [margin for margin in reversed(self.margin(3)) for _ in range(2)], mode)
-
-
-def pad_thin_volume(x: Tensor, padding: PerAxis) -> tuple[Tensor, PerAxis]:
-    """A convolution's input, and the padding left for it to add.
-
-    Left to pad a volume no thicker than its window, oneDNN returns a wrong weight gradient or writes out of bounds.
-    """
-    thin = any(margin and size <= 2 * margin + 1 for size, margin in zip(x.shape[2:], padding, strict=True))
-    if thin and x.is_cpu and x.ndim == 5:
-        return F.pad(x, [margin for margin in reversed(padding) for _ in range(2)]), (0, 0, 0)
-    return x, padding
-
-
-class VolumeConv(nn.Conv3d):
-    padding: PerAxis
-
-    def forward(self, x: Tensor) -> Tensor:
-        x, padding = pad_thin_volume(x, self.padding)
-        return F.conv3d(x, self.weight, self.bias, self.stride, padding, groups=self.groups)
 
 
 def group_norm(channels: int) -> nn.GroupNorm:

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nnunet_mamba.layers.level import Level, PerAxis, group_norm, pad_thin_volume
+from nnunet_mamba.layers.cpu_kernels import pad_thin_volume
+from nnunet_mamba.layers.level import Level, PerAxis, group_norm
 
 
 def pad_same(x: Tensor, window: PerAxis, stride: PerAxis) -> Tensor:

@@ -13,7 +13,7 @@ from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 from nnunet_mamba.discovery import mend_timm_import
 from nnunet_mamba.errors import UserError
 from nnunet_mamba.inference.checkpoint import load_checkpoint
-from nnunet_mamba.io.folders import dataset_folder, nnunet_folder
+from nnunet_mamba.io.folders import dataset_folder, nnunet_folder, plans_file
 from nnunet_mamba.io.json_files import read_json
 from nnunet_mamba.training import trainers
 from nnunet_mamba.training.fold import BEST, FINAL
@@ -91,9 +91,7 @@ def _train_rank(run: Run) -> None:
 
 def _load_plans(run: Run) -> tuple[dict, dict]:
     folder = dataset_folder("nnUNet_preprocessed", run.dataset)
-    if not (path := folder / f"{run.plans}.json").exists():
-        raise UserError(f"{path} does not exist. Run nnUNetv2_plan_and_preprocess, or name other plans with -p.")
-    return read_json(path), read_json(folder / "dataset.json")
+    return read_json(plans_file(folder, run.plans)), read_json(folder / "dataset.json")
 
 
 def _trainer_class(name: str) -> Any:

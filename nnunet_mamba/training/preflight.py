@@ -7,7 +7,7 @@ from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
 from nnunetv2.utilities.crossval_split import generate_crossval_split
 
 from nnunet_mamba.errors import UserError
-from nnunet_mamba.io.folders import dataset_folder
+from nnunet_mamba.io.folders import dataset_folder, dataset_number
 from nnunet_mamba.io.json_files import read_json, write_json
 from nnunet_mamba.planning.shared_data import resolved
 
@@ -27,7 +27,7 @@ def preprocessed_cases(plans: dict, configuration: str, expected: int) -> tuple[
     folder = dataset / resolved(plans, configuration)["data_identifier"]
     done = len(list(folder.glob("*.pkl")))  # a case's last file
     if done < max(expected, 1):
-        number = int(dataset.name.removeprefix("Dataset").partition("_")[0])
+        number = dataset_number(dataset)
         raise UserError(
             f"{folder} has {done} of {expected} preprocessed cases. Run "
             f"`nnUNetv2_preprocess -d {number} -plans_name {plans['plans_name']} -c {configuration} -np 4` first."

@@ -64,5 +64,5 @@ def fitted_settings(
 def too_little_memory(settings: Settings, amount: str) -> str:
     return (
         f"A step with batch_size {settings.batch_size} and patch_size {list(settings.patch_size or ())} needs "
-        f"{amount}. In the plans' settings, lower memory_gb (now {settings.memory_gb:g}), or those two if you chose them."
+        f"{amount}. In the plans' settings, lower memory_gb (now {settings.memory_gb:g}), or those two if set."
     )

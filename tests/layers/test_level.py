@@ -3,7 +3,8 @@ import itertools
 import pytest
 import torch
 
-from nnunet_mamba.layers.level import Level, channels_last
+from nnunet_mamba.layers.cpu_kernels import channels_last
+from nnunet_mamba.layers.level import Level
 from nnunet_mamba.layers.resnet import StandardisedConv
 
 LEVEL = Level((3, 3, 3), (2, 2, 2))

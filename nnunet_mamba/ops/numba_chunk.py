@@ -7,11 +7,13 @@ import math
 from typing import Any, NamedTuple
 
 import numba
+from numba.extending import register_jitable
 
 from nnunet_mamba.ops.layout import CHUNK, LANES
-from nnunet_mamba.ops.simd import ROWS, add_rows, number, row, shift_exponent, spread, store, tile, zero_row
+from nnunet_mamba.ops.simd import ROW_BYTES, ROWS, add_rows, number, row, shift_exponent, spread, store, tile, zero_row
 
 inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+shared = register_jitable(forceinline=True)  # callable from Python too
 
 _LOG2_E = math.log2(math.e)
 _ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, which lands in the low bits
@@ -35,16 +37,38 @@ class Workspace(NamedTuple):
     d_drive: int
     decay: int  # a tile per token
     history: int  # a tile per token
-    carry: int  # a row per state and block
+    blocks: int  # see block_buffers
+
+
+@shared
+def workspace(address: int, state: int, rank: int) -> Workspace:
+    width, size = rank + 2 * state + 2, (CHUNK + 1) * ROW_BYTES  # loops may look one token ahead
+    d_records = address + (width // LANES + 1) * size
+    at = d_records + width * size
+    per_token = at, at + size, at + 2 * size, at + 3 * size, at + 4 * size, at + 5 * size, at + 6 * size, at + 7 * size
+    tiles = at + 8 * size, at + (8 + ROWS) * size
+    return Workspace(state, rank, width, address, d_records, *per_token, *tiles, at + (8 + 2 * ROWS) * size)
+
+
+@shared
+def block_buffers(w: Workspace, index: int) -> tuple[int, int, int]:
+    """A block's parameters and their gradients, each with spare rows to fill a tile; its states or their gradient."""
+    size = (w.state + 2 + w.rank + ROWS) * ROW_BYTES
+    start = w.blocks + index * (2 * size + w.state * ROW_BYTES)
+    return start, start + size, start + 2 * size
+
+
+def workspace_bytes(state: int, rank: int, blocks: int) -> int:
+    return block_buffers(workspace(0, state, rank), blocks)[0]
 
 
 @inlined
 def exp2(x: Any) -> Any:
-    """2ˣ for x ≤ 0. The polynomial is exact at 0, so a slow decay's distance from 1 keeps six digits too."""
+    """2ˣ for x ≤ 0. The polynomial is exact at 0, so a slow decay's distance from 1 is right to 1.5e-5 of itself."""
     x = max(x, -100)
     rounded = x + _ROUNDER
     f = x - (rounded - _ROUNDER)
-    slope = 0.693147144 + f * (0.240223513 + f * (0.0555050023 + f * (0.00966624541 + f * 0.00133335335)))
+    slope = 0.693136858 + f * (0.240232523 + f * (0.0558372881 + f * 0.00961810551))
     return shift_exponent(1 + f * slope, rounded)
 
 
@@ -91,9 +115,11 @@ def advance(w: Workspace, count: int, parameters: int, carry: int) -> None:
         store(w.y, t, row(w.u, t) * row(parameters, w.state))
     for n in range(0, w.state, ROWS):
         rate, h = rates(parameters, n), tile(carry, n)
+        upcoming = exp2(row(w.delta, 0) * rate)
         for t in range(count):
             B = t * w.width + w.rank + n
-            h = exp2(row(w.delta, t) * rate) * h + row(w.drive, t) * spread(w.records, B)
+            decay, upcoming = upcoming, exp2(row(w.delta, t + 1) * rate)  # a token ahead, to hide its latency
+            h = decay * h + row(w.drive, t) * spread(w.records, B)
             store(w.y, t, add_rows(row(w.y, t), h * spread(w.records, B + w.state)))
         store(carry, n, h)
 
@@ -117,9 +143,10 @@ def differentiate_states(w: Workspace, count: int, parameters: int, carry: int, 
         store(w.d_drive, t, zero_row())
     for n in range(0, w.state, ROWS):
         rate, h = rates(parameters, n), tile(start, n)
+        upcoming = exp2(row(w.delta, 0) * rate)
         for t in range(count):
             B = t * w.width + w.rank + n
-            decay = exp2(row(w.delta, t) * rate)
+            decay, upcoming = upcoming, exp2(row(w.delta, t + 1) * rate)
             store(w.decay, t * ROWS, decay)
             store(w.history, t * ROWS, h)
             h = decay * h + row(w.drive, t) * spread(w.records, B)

@@ -1,57 +1,36 @@
-"""The CPU scan's tasks: each moves chunks of tokens between the tensors and its thread's workspace.
+"""The CPU scan's tasks.
 
 A task is one sample, a group of directions, a group of channel blocks and a segment of the length. Tasks never write
 to the same place: where several contribute to a sum, each has its own copy of it.
 """
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
 from nnunet_mamba.ops import numba_chunk as arithmetic
-from nnunet_mamba.ops.layout import CHUNK, LANES, Sizes
+from nnunet_mamba.ops import numba_traffic as traffic
+from nnunet_mamba.ops.layout import CHUNK, LANES
 from nnunet_mamba.ops.numba_chunk import Workspace, inlined
-from nnunet_mamba.ops.simd import (
-    FLOAT_BYTES,
-    ROW_BYTES,
-    ROWS,
-    bfloat16_row,
-    number,
-    prefetch,
-    row,
-    row_sums,
-    store,
-    take_ticket,
-    tile,
-    zero_row,
-)
+from nnunet_mamba.ops.simd import FLOAT_BYTES, ROW_BYTES, ROWS, prefetch, row, store, take_ticket, tile
 
-_COUNTERS = ["next_worker", "next_task"]
-_SPLIT = ["direction_groups", "channel_groups", "segments"]
-_FORMAT = ["u_bytes", "coefficient_bytes", "parameter_rows", "workspace_bytes", "stride_1", "stride_2"]
-_INPUTS = ["u", "delta", "coefficients", "modulation", "parameters", "dy"]
-_OUTPUTS = ["result", "states", "d_delta", "d_coefficients", "d_modulation", "d_parameters", "summaries", "workspaces"]
-# Tensors are given by address, 0 if absent. `result` is y, or the gradient of u.
-JOB = np.dtype([(name, np.int64) for name in (*_COUNTERS, *Sizes._fields, *_SPLIT, *_FORMAT, *_INPUTS, *_OUTPUTS)])
+# numba optimises a function again inside each caller, so large ones are merged into theirs before compilation.
+_merged = numba.njit(inline="always")
 
 
-def workspace_rows(sizes: Sizes) -> int:
-    width = sizes.rank + 2 * sizes.state + 2
-    return CHUNK * (width + width // LANES + 1 + 8 + 2 * ROWS) + sizes.channels // LANES * sizes.state
+class Sweep(NamedTuple):
+    """One direction of a task. The addresses are those of the task's copies."""
 
-
-@inlined
-def _workspace(job: Any, worker: int) -> Workspace:
-    width, size = job.rank + 2 * job.state + 2, CHUNK * ROW_BYTES
-    records = job.workspaces + worker * job.workspace_bytes
-    d_records = records + (width // LANES + 1) * size
-    at = d_records + width * size
-    per_token = at, at + size, at + 2 * size, at + 3 * size, at + 4 * size, at + 5 * size, at + 6 * size, at + 7 * size
-    tiles = at + 8 * size, at + (8 + ROWS) * size, at + (8 + 2 * ROWS) * size
-    return Workspace(job.state, job.rank, width, records, d_records, *per_token, *tiles)
+    sample: int
+    direction: int
+    segment: int
+    first_block: int
+    end_block: int
+    add: bool  # whether an earlier direction has written `result`
+    result: int
+    d_coefficients: int
+    d_modulation: int
 
 
 @inlined
@@ -60,152 +39,149 @@ def _share(total: int, parts: int, part: int) -> tuple[int, int]:
 
 
 @inlined
-def _input_row(address: int, index: int, item_bytes: int) -> Any:
-    address += index * item_bytes
-    return row(address, 0) if item_bytes == FLOAT_BYTES else bfloat16_row(address)
+def _chunks(job: Any) -> int:
+    return (job.length + CHUNK - 1) // CHUNK
 
 
 @inlined
-def _locate(job: Any, tokens: Any, sample: int, direction: int, chunk: int) -> int:
-    """List where the chunk's tokens lie in the batch, and return their number."""
-    length = job.length
-    stride = 1 if direction < 2 else job.stride_1 if direction < 4 else job.stride_2
-    column, line = divmod(chunk * CHUNK, length // stride)
-    position, count = line * stride + column, min(CHUNK, length - chunk * CHUNK)
-    for t in range(count):
-        tokens[t] = sample * length + (length - 1 - position if direction % 2 else position)
-        position += stride if position + stride < length else stride + 1 - length
-    return count
+def _saved_states(job: Any, s: Sweep, chunk: int, block: int) -> int:
+    index = ((s.sample * job.directions + s.direction) * _chunks(job) + chunk) * job.channels + block * LANES
+    return job.states + index * job.state * FLOAT_BYTES
 
 
 @inlined
-def _gather_records(job: Any, w: Workspace, tokens: Any, count: int, direction: int) -> None:
-    width, coefficients, item_bytes = w.width - 2, job.coefficients, job.coefficient_bytes
-    for t in range(count):
-        record, source = w.records + t * w.width * FLOAT_BYTES, (tokens[t] * job.directions + direction) * width
-        for i in range(0, width, LANES):
-            i = min(i, width - LANES)  # the last row overlaps its neighbour, so as not to overrun
-            store(record + i * FLOAT_BYTES, 0, _input_row(coefficients, source + i, item_bytes))
-        store(record, width, number(job.modulation, 2 * tokens[t]))
-        store(record, width + 1, number(job.modulation, 2 * tokens[t] + 1))
-
-
-@inlined
-def _scatter_records(job: Any, w: Workspace, tokens: Any, count: int, direction: int, group: int) -> None:
-    for i in range(0, count * w.width, LANES):
-        store(w.records, i // LANES, row_sums(w.d_records, i))
-        for j in range(LANES):
-            store(w.d_records, i + j, zero_row())
-    width, all_tokens = w.width - 2, job.batch * job.length
-    d_modulation = job.d_modulation + (group * job.directions + direction) * all_tokens * 2 * FLOAT_BYTES
-    for t in range(count):
-        record, target = w.records + t * w.width * FLOAT_BYTES, (group * all_tokens + tokens[t]) * job.directions
-        for i in range(0, width, LANES):
-            i = min(i, width - LANES)
-            store(
-                job.d_coefficients + ((target + direction) * width + i) * FLOAT_BYTES,
-                0,
-                row(record + i * FLOAT_BYTES, 0),
-            )
-        store(d_modulation, 2 * tokens[t], number(record, width))
-        store(d_modulation, 2 * tokens[t] + 1, number(record, width + 1))
-
-
-@inlined
-def _gather(source: int, item_bytes: int, target: int, tokens: Any, count: int, blocks: int, block: int) -> None:
-    for t in range(count):
-        store(target, t, _input_row(source, (tokens[t] * blocks + block) * LANES, item_bytes))
-
-
-@inlined
-def _scatter(source: int, target: int, add: bool, tokens: Any, count: int, blocks: int, block: int) -> None:
-    for t in range(count):
-        i = tokens[t] * blocks + block
-        store(target, i, row(source, t) + row(target, i) if add else row(source, t))
-
-
-@inlined
-def _summary(job: Any, sample: int, direction: int, segment: int, block: int) -> int:
+def _summary(job: Any, s: Sweep, segment: int, block: int) -> int:
     """What a segment alone leaves in each state, then the sum of its steps."""
-    index = ((sample * job.directions + direction) * job.segments + segment) * (job.channels // LANES) + block
-    return job.summaries + index * (job.state + 1) * ROW_BYTES
+    index = ((s.sample * job.directions + s.direction) * job.segments + segment) * job.channels + block * LANES
+    return job.summaries + index * (job.state + 1) * FLOAT_BYTES
 
 
 @inlined
-def _run_task(job: Any, w: Workspace, tokens: Any, task: int, backward: bool, summarise: bool) -> None:
-    task, segment = divmod(task, job.segments)
-    task, channel_group = divmod(task, job.channel_groups)
-    sample, direction_group = divmod(task, job.direction_groups)
-    chunks, blocks, state = (job.length + CHUNK - 1) // CHUNK, job.channels // LANES, w.state
-    first_direction, end_direction = _share(job.directions, job.direction_groups, direction_group)
-    first_block, end_block = _share(blocks, job.channel_groups, channel_group)
-    first_chunk, end_chunk = _share(chunks, job.segments, segment)
-    result = job.result + direction_group * job.batch * job.length * blocks * ROW_BYTES
-    parameter_bytes = job.parameter_rows * ROW_BYTES
+def _begin_block(job: Any, w: Workspace, s: Sweep, block: int) -> None:
+    """Turn the block's parameters into rows, and find the states (or their gradient) that enter the segment."""
+    parameters, d_parameters, carry = arithmetic.block_buffers(w, block - s.first_block)
+    columns = w.state + 2 + w.rank
+    source = job.parameters + (s.direction * job.channels + block * LANES) * columns * FLOAT_BYTES
+    traffic.transpose(source, parameters, LANES, columns)
+    traffic.clear_rows(d_parameters, columns)
+    traffic.clear_rows(carry, w.state)
+    if job.result:
+        for segment in range(job.segments - 1, s.segment, -1) if job.dy else range(s.segment):
+            summary = _summary(job, s, segment, block)
+            for n in range(0, w.state, ROWS):
+                decay = arithmetic.exp2(arithmetic.rates(parameters, n) * row(summary, w.state))
+                store(carry, n, decay * tile(carry, n) + tile(summary, n))
 
-    for direction in range(first_direction, end_direction):
-        for block in range(first_block, end_block):
-            parameters = job.parameters + (direction * blocks + block) * parameter_bytes
-            for n in range(state):
-                store(w.carry, block * state + n, zero_row())
-            for i in range(0 if summarise else job.segments - 1 - segment if backward else segment):
-                summary = _summary(job, sample, direction, job.segments - 1 - i if backward else i, block)
-                for n in range(0, state, ROWS):
-                    decay = arithmetic.exp2(arithmetic.rates(parameters, n) * row(summary, state))
-                    store(w.carry, block * state + n, decay * tile(w.carry, block * state + n) + tile(summary, n))
 
-        for i in range(end_chunk - first_chunk):
-            chunk = end_chunk - 1 - i if backward else first_chunk + i
-            count = _locate(job, tokens, sample, direction, chunk)
-            _gather_records(job, w, tokens, count, direction)
-            for block in range(first_block, end_block):
-                where = tokens, count, blocks, block
-                parameters = job.parameters + (direction * blocks + block) * parameter_bytes
-                carry = w.carry + block * state * ROW_BYTES
-                saved = (((sample * job.directions + direction) * chunks + chunk) * blocks + block) * state
-                _gather(job.u, job.u_bytes, w.u, *where)
-                if job.delta:
-                    _gather(job.delta, FLOAT_BYTES, w.step, *where)
-                else:
-                    arithmetic.compute_steps(w, count, parameters)
-                arithmetic.modulate(w, count)
-                if backward:
-                    _gather(job.dy, FLOAT_BYTES, w.y, *where)
-                    if summarise:
-                        arithmetic.retreat(w, count, parameters, carry)
-                    else:
-                        copy = (sample * job.segments + segment) * job.directions + direction
-                        d_parameters = job.d_parameters + (copy * blocks + block) * parameter_bytes
-                        start = job.states + saved * ROW_BYTES
-                        arithmetic.differentiate_states(w, count, parameters, carry, start, d_parameters)
-                        arithmetic.differentiate_modulation(w, count, parameters, d_parameters)
-                        if job.delta:
-                            _scatter(w.d_delta, job.d_delta, False, *where)
-                        else:
-                            arithmetic.differentiate_steps(w, count, parameters, d_parameters)
-                else:
-                    if job.states:
-                        for n in range(state):
-                            store(job.states, saved + n, row(carry, n))
-                    arithmetic.advance(w, count, parameters, carry)
-                if summarise:
-                    summary = _summary(job, sample, direction, segment, block)
-                    for n in range(state):
-                        store(summary, n, row(carry, n))
-                    for t in range(count):
-                        store(summary, state, row(summary, state) + row(w.delta, t))
-                else:
-                    _scatter(w.y, result, direction != first_direction, *where)
-            if backward and not summarise:
-                _scatter_records(job, w, tokens, count, direction, channel_group)
+@inlined
+def _end_block(job: Any, w: Workspace, s: Sweep, block: int) -> None:
+    _, d_parameters, carry = arithmetic.block_buffers(w, block - s.first_block)
+    if not job.result:
+        traffic.copy_rows(carry, _summary(job, s, s.segment, block), w.state)
+    elif job.dy:
+        columns = w.state + 2 + w.rank
+        index = ((s.sample * job.segments + s.segment) * job.directions + s.direction) * job.channels + block * LANES
+        traffic.transpose(d_parameters, job.d_parameters + index * columns * FLOAT_BYTES, columns, LANES)
+
+
+@inlined
+def _fetch_block(job: Any, s: Sweep, tokens: Any, chunk: int, block: int) -> None:
+    traffic.fetch(job.u + block * LANES * job.u_bytes, job.channels * job.u_bytes, 1, tokens)
+    for tensor in job.delta, job.dy, s.result, job.d_delta:
+        if tensor:
+            traffic.fetch(tensor + block * ROW_BYTES, job.channels * FLOAT_BYTES, 1, tokens)
+    if job.states:
+        for n in range(job.state):
+            prefetch(_saved_states(job, s, chunk, block) + n * ROW_BYTES)
+    if block == s.first_block:
+        width = job.rank + 2 * job.state
+        for tensor, size in (job.coefficients, width * job.coefficient_bytes), (s.d_coefficients, width * FLOAT_BYTES):
+            if tensor:
+                traffic.fetch(tensor + s.direction * size, job.directions * size, size, tokens)
+
+
+@_merged
+def _scan_block(job: Any, w: Workspace, s: Sweep, tokens: Any, chunk: int, block: int) -> None:
+    parameters, d_parameters, carry = arithmetic.block_buffers(w, block - s.first_block)
+    count, offset, stride = len(tokens), block * ROW_BYTES, job.channels * FLOAT_BYTES
+    traffic.gather(job.u + block * LANES * job.u_bytes, job.channels * job.u_bytes, job.u_bytes, w.u, ROW_BYTES, tokens)
+    if job.delta:
+        traffic.gather(job.delta + offset, stride, FLOAT_BYTES, w.step, ROW_BYTES, tokens)
+    else:
+        arithmetic.compute_steps(w, count, parameters)
+    arithmetic.modulate(w, count)
+
+    if not job.dy:
+        if job.states:
+            traffic.copy_rows(carry, _saved_states(job, s, chunk, block), w.state)
+        arithmetic.advance(w, count, parameters, carry)
+    else:
+        traffic.gather(job.dy + offset, stride, FLOAT_BYTES, w.y, ROW_BYTES, tokens)
+        if not job.result:
+            arithmetic.retreat(w, count, parameters, carry)
+        else:
+            start = _saved_states(job, s, chunk, block)
+            arithmetic.differentiate_states(w, count, parameters, carry, start, d_parameters)
+            arithmetic.differentiate_modulation(w, count, parameters, d_parameters)
+            if job.delta:
+                traffic.scatter(w.d_delta, ROW_BYTES, job.d_delta + offset, stride, False, tokens)
+            else:
+                arithmetic.differentiate_steps(w, count, parameters, d_parameters)
+
+    if job.result:
+        traffic.scatter(w.y, ROW_BYTES, s.result + offset, stride, s.add, tokens)
+    else:
+        summary = _summary(job, s, s.segment, block)
+        for t in range(count):
+            store(summary, w.state, row(summary, w.state) + row(w.delta, t))
+
+
+@_merged
+def _sweep(job: Any, w: Workspace, s: Sweep, lists: Any) -> None:
+    first, end = _share(_chunks(job), job.segments, s.segment)
+    start, stop, step = (end - 1, first - 1, -1) if job.dy else (first, end, 1)
+    for block in range(s.first_block, s.end_block):
+        _begin_block(job, w, s, block)
+    upcoming = traffic.locate(job, lists[start % 2], s.sample, s.direction, start)
+    for chunk in range(start, stop, step):
+        tokens, following = upcoming, chunk + step
+        traffic.gather_records(job, w, tokens, s.direction)
+        for block in range(s.first_block, s.end_block):
+            if block + 1 < s.end_block:
+                _fetch_block(job, s, tokens, chunk, block + 1)
+            elif following != stop:
+                upcoming = traffic.locate(job, lists[following % 2], s.sample, s.direction, following)
+                _fetch_block(job, s, upcoming, following, s.first_block)
+            _scan_block(job, w, s, tokens, chunk, block)
+        if job.dy and job.result:
+            traffic.scatter_records(job, w, tokens, s.direction, s.d_coefficients, s.d_modulation)
+    for block in range(s.first_block, s.end_block):
+        _end_block(job, w, s, block)
+
+
+@inlined
+def _copy(tensor: int, job: Any, index: int, per_token: int) -> int:
+    return tensor + index * job.batch * job.length * per_token * FLOAT_BYTES if tensor else 0
 
 
 def _work(pointer: Any) -> None:
-    job = numba.carray(pointer, 1, JOB)[0]
-    w, tokens = _workspace(job, take_ticket(pointer, 0)), np.empty(CHUNK, np.int64)
+    job, lists = numba.carray(pointer, 1, traffic.JOB)[0], np.empty((2, CHUNK), np.int64)
+    w = arithmetic.workspace(job.workspaces + take_ticket(pointer, 0) * job.workspace_bytes, job.state, job.rank)
+    traffic.clear_rows(w.records, job.workspace_bytes // ROW_BYTES)
     task = take_ticket(pointer, 1)
     while task < job.batch * job.direction_groups * job.channel_groups * job.segments:
-        _run_task(job, w, tokens, task, job.dy != 0, job.result == 0)
+        task, segment = divmod(task, job.segments)
+        task, channel_group = divmod(task, job.channel_groups)
+        sample, direction_group = divmod(task, job.direction_groups)
+        first, end = _share(job.directions, job.direction_groups, direction_group)
+        blocks = _share(job.channels // LANES, job.channel_groups, channel_group)
+        copies = (
+            _copy(job.result, job, direction_group, job.channels),
+            _copy(job.d_coefficients, job, channel_group, job.directions * (job.rank + 2 * job.state)),
+            _copy(job.d_modulation, job, direction_group * job.channel_groups + channel_group, 2),
+        )
+        for direction in range(first, end):
+            _sweep(job, w, Sweep(sample, direction, segment, *blocks, direction > first, *copies), lists)
         task = take_ticket(pointer, 1)
 
 

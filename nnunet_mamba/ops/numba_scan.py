@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from nnunet_mamba.ops.layout import LANES, Operands, Sizes
-from nnunet_mamba.ops.numba_kernels import JOB, compile_worker, workspace_rows
-from nnunet_mamba.ops.simd import ROW_BYTES, ROWS
+from nnunet_mamba.ops.numba_chunk import workspace_bytes
+from nnunet_mamba.ops.numba_kernels import compile_worker
+from nnunet_mamba.ops.numba_traffic import JOB
+from nnunet_mamba.ops.simd import FLOAT_BYTES, ROW_BYTES
 
 _worker = cache(compile_worker)
 _HUGE_BYTES = 2**22
@@ -47,9 +49,10 @@ def _openmp_parallel() -> Any:
     return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
-def _run_on_threads(job: np.ndarray, threads: int) -> None:
+def _run_on_threads(fields: dict[str, int], threads: int) -> None:
+    job = (ctypes.c_int64 * len(JOB))(*[fields.get(name, 0) for name in JOB.names or ()])
     # torch's own threads spin between operators, so a second pool would compete with them for the cores.
-    worker, address = _worker(), ctypes.c_void_p(job.ctypes.data)
+    worker, address = _worker(), ctypes.byref(job)
     if parallel := _openmp_parallel():
         parallel(ctypes.c_void_p(worker.address), address, threads, 0)
     else:
@@ -60,7 +63,7 @@ def _run_on_threads(job: np.ndarray, threads: int) -> None:
 def _empty(*shape: int) -> Tensor:
     """NumPy asks Linux for huge pages, which are much cheaper to touch for the first time."""
     count = math.prod(shape)
-    if count * 4 < _HUGE_BYTES:
+    if count * FLOAT_BYTES < _HUGE_BYTES:
         return torch.empty(shape, dtype=torch.float32, device="cpu")
     memory = np.empty(count + LANES, np.float32)
     start = -memory.ctypes.data % ROW_BYTES // memory.itemsize
@@ -79,60 +82,46 @@ def _readable(tensor: Tensor) -> Tensor:
     return (tensor if tensor.dtype == torch.bfloat16 else tensor.float()).contiguous()
 
 
-def _parameter_rows(sizes: Sizes) -> int:
-    return sizes.state + 2 + sizes.rank + -sizes.rank % ROWS
-
-
-def _launch(operands: Operands, split: Split, threads: int, **tensors: Tensor) -> None:
-    sizes = operands.sizes
-    blocks, threads = sizes.channels // LANES, min(threads, sizes.batch * math.prod(split))
-    columns = operands.parameters.reshape(sizes.directions, blocks, LANES, -1).mT
-    parameters = columns.new_zeros(sizes.directions, blocks, _parameter_rows(sizes), LANES)
-    parameters[:, :, : columns.shape[2]] = columns
+def _launch(operands: Operands, sizes: Sizes, split: Split, **tensors: Tensor) -> None:
+    threads = min(torch.get_num_threads(), sizes.batch * math.prod(split))
+    workspace = workspace_bytes(sizes.state, sizes.rank, -(-sizes.channels // LANES // split.channel_groups))
     tensors |= {
         "u": _readable(operands.u),
-        "delta": operands.delta.float().contiguous(),
         "coefficients": _readable(operands.coefficients),
         "modulation": operands.modulation.contiguous(),
-        "parameters": parameters,
-        "workspaces": parameters.new_zeros(threads, workspace_rows(sizes), LANES),
+        "parameters": operands.parameters.contiguous(),
+        "workspaces": _empty(threads * workspace // FLOAT_BYTES),
     }
+    if operands.has_delta:
+        tensors["delta"] = operands.delta.float().contiguous()
     fields = sizes._asdict() | split._asdict() | {f"stride_{j}": stride for j, stride in enumerate(operands.strides)}
     fields |= {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor.numel()}
-    fields |= {
-        "u_bytes": tensors["u"].itemsize,
-        "coefficient_bytes": tensors["coefficients"].itemsize,
-        "parameter_rows": _parameter_rows(sizes),
-        "workspace_bytes": workspace_rows(sizes) * ROW_BYTES,
-    }
-    passes = [fields]
+    fields |= {"u_bytes": tensors["u"].itemsize, "coefficient_bytes": tensors["coefficients"].itemsize}
+    fields["workspace_bytes"] = workspace
     if split.segments > 1:  # a first pass, without output, finds what each segment hands on to the next
-        summaries = parameters.new_zeros(sizes.batch, sizes.directions, split.segments, sizes.channels, sizes.state + 1)
+        summaries = _empty(sizes.batch, sizes.directions, split.segments, sizes.channels, sizes.state + 1).zero_()
         fields["summaries"] = summaries.data_ptr()
-        passes.insert(0, fields | {"result": 0, "states": 0})
-    for values in passes:
-        _run_on_threads(np.array([values.get(name, 0) for name in JOB.names or ()], np.int64), threads)
+        _run_on_threads(fields | {"result": 0, "states": 0}, threads)
+    _run_on_threads(fields, threads)
 
 
 def forward(operands: Operands, save: bool) -> tuple[Tensor, Tensor]:
-    threads = torch.get_num_threads()
-    split = plan(operands.sizes, threads)
+    sizes = operands.sizes
+    split = plan(sizes, torch.get_num_threads())
     y, states = _copies(split.direction_groups, operands.u), _empty(*operands.states_shape(save))
-    _launch(operands, split, threads, result=y, states=states)
+    _launch(operands, sizes, split, result=y, states=states)
     return _total(y, operands.u), states
 
 
 def backward(operands: Operands, states: Tensor, dy: Tensor) -> Operands:
-    sizes, threads = operands.sizes, torch.get_num_threads()
-    split = plan(sizes, threads)
-    blocked = sizes.directions, sizes.channels // LANES, _parameter_rows(sizes), LANES
+    sizes = operands.sizes
+    split = plan(sizes, torch.get_num_threads())
     copies = {
         "result": _copies(split.direction_groups, operands.u),
-        "d_delta": _empty(*operands.delta.shape),
+        "d_delta": _copies(1, operands.delta),
         "d_coefficients": _copies(split.channel_groups, operands.coefficients),
-        "d_modulation": _copies(split.channel_groups * sizes.directions, operands.modulation),
-        "d_parameters": states.new_zeros(sizes.batch * split.segments, *blocked),
+        "d_modulation": _copies(split.direction_groups * split.channel_groups, operands.modulation).zero_(),
+        "d_parameters": _copies(sizes.batch * split.segments, operands.parameters),
     }
-    _launch(operands, split, threads, states=states.contiguous(), dy=dy.contiguous(), **copies)
-    d_parameters = copies.pop("d_parameters").sum(0).mT[..., : operands.parameters.shape[-1]]
-    return Operands(*map(_total, copies.values(), operands), d_parameters.contiguous().flatten(1, 2))
+    _launch(operands, sizes, split, states=states.contiguous(), dy=dy.contiguous(), **copies)
+    return Operands(*map(_total, copies.values(), operands))

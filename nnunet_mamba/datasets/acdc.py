@@ -69,7 +69,7 @@ def _dataset(source: Source, split: str) -> Dataset:
             *note("Patients with only one of their two frames", sorted(p for p, count in frames.items() if count < 2)),
             *note("In imagesTs instead, patients of the challenge's own test set", strangers),
         ],
-        details={} if official else {"intensities": "scaled to [0, 1] in each volume, as the h5 files have them"},
+        details={} if official else {"intensities": "scaled to [0, 1] in each volume (WSL4MIS also clips them)"},
     )
 
 

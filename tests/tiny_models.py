@@ -71,8 +71,8 @@ def describe(channels=1, plans=None, dataset=None, **changes):
     return plans, {"channel_names": names, "labels": LABELS, "file_ending": ".nii.gz"} | (dataset or {})
 
 
-def random_network(plans, dataset, seed=0, name="tiny"):
-    from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+def random_network(plans, dataset, seed=0, name="tiny", trainer="nnUNetTrainer"):
+    from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
     from nnunetv2.utilities.label_handling.label_handling import determine_num_input_channels
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
@@ -80,7 +80,8 @@ def random_network(plans, dataset, seed=0, name="tiny"):
     manager = PlansManager(plans)
     inputs = determine_num_input_channels(manager, name, dataset)
     outputs = manager.get_label_manager(dataset).num_segmentation_heads
-    network = nnUNetTrainer.build_network_architecture(manager, manager.get_configuration(name), inputs, outputs, False)
+    build = recursive_find_trainer_class_by_name(trainer).build_network_architecture
+    network = build(manager, manager.get_configuration(name), inputs, outputs, False)
     for _ in range(20):  # running statistics that are worth folding, and that spread the classes
         network(torch.randn(2, inputs, *plans["configurations"][name]["patch_size"]))
     return network.eval()
@@ -91,7 +92,7 @@ def write_model(folder, folds=(0,), mirror_axes=(0, 1), trainer="nnUNetTrainer",
     for seed, fold in enumerate(folds):
         (folder / f"fold_{fold}").mkdir(parents=True)
         checkpoint = {
-            "network_weights": random_network(plans, dataset, seed).state_dict(),
+            "network_weights": random_network(plans, dataset, seed, trainer=trainer).state_dict(),
             "logging": {"mean_fg_dice": [np.float64(0.5)], "dice_per_class": [[np.float32(0.5)]]},
             "init_args": {"configuration": "tiny", "device": torch.device("cuda")},
             "trainer_name": trainer,
@@ -101,6 +102,14 @@ def write_model(folder, folds=(0,), mirror_axes=(0, 1), trainer="nnUNetTrainer",
     (folder / "plans.json").write_text(json.dumps(plans))
     (folder / "dataset.json").write_text(json.dumps(dataset))
     return folder
+
+
+def ours(trainer, **changes):
+    """The description of a model with one of this package's networks, at small size."""
+    planned = configuration(**changes)["architecture"]
+    planned["arch_kwargs"]["strides"] += planned["arch_kwargs"]["strides"][-1:] * 4
+    plans = {"nnunet_mamba": {"format": 1, "orientation": "LPS"}}
+    return {"trainer": trainer, "plans": plans, "architecture": planned, "nnunet_mamba": {"size": "small"}} | changes
 
 
 def blobs(shape=(5, 40, 46), spacing=(6.0, 1.0, 1.1), seed=0):

@@ -1,8 +1,11 @@
 """`nnunet-mamba predict`: the flags of `nnUNetv2_predict` and of `nnUNetv2_predict_from_modelfolder`."""
 
 import argparse
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from nnunet_mamba.errors import UserError
@@ -43,19 +46,20 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.i.exists():
         raise UserError(f"{arguments.i} does not exist.")
 
-    from nnunet_mamba.inference.folder import FolderJob, predict_folder
-    from nnunet_mamba.inference.predictor import Predictor
+    with _quick_start():
+        from nnunet_mamba.inference.folder import FolderJob, predict_folder
+        from nnunet_mamba.inference.predictor import Predictor
 
-    predictor = Predictor.from_folder(
-        folder,
-        arguments.f,
-        arguments.chk,
-        arguments.device,
-        mirror=not arguments.disable_tta,
-        step_size=arguments.step_size,
-        float32=arguments.float32,
-        sum_on_device=not arguments.not_on_device,
-    )
+        predictor = Predictor.from_folder(
+            folder,
+            arguments.f,
+            arguments.chk,
+            arguments.device,
+            mirror=not arguments.disable_tta,
+            step_size=arguments.step_size,
+            float32=arguments.float32,
+            sum_on_device=not arguments.not_on_device,
+        )
     print(f"Predicting with {folder.name}: {predictor.ensemble}", flush=True)
     job = FolderJob(
         arguments.i,
@@ -76,6 +80,17 @@ def run(arguments: argparse.Namespace) -> int:
     if failed:
         print(f"error: {len(failed)} scan(s) failed, as said above: {', '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0
+
+
+@contextmanager
+def _quick_start() -> Iterator[None]:
+    """Importing makes a million lasting objects. Searching them for garbage, now and at exit, takes over a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _model_folder(arguments: argparse.Namespace) -> Path:

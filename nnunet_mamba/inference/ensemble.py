@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nnunet_mamba.inference.frozen_network import autocast, channels_last, freeze_network
+from nnunet_mamba.inference.frozen_network import autocast, freeze_network
 from nnunet_mamba.inference.threads import submit_ahead
 from nnunet_mamba.resources import allowed_cpus, available_memory
 
@@ -38,7 +38,7 @@ class Ensemble:
         self.device, self.dtype = device, dtype
         axes = [axis + 1 for axis in mirror_axes]
         self.mirrorings = [flipped for count in range(len(axes) + 1) for flipped in combinations(axes, count)]
-        sample = channels_last(torch.zeros(1, *tile_shape, device=device))
+        sample = torch.zeros(1, *tile_shape, device=device)
         self.networks = [freeze_network(network, sample, dtype) for network in networks]
         voxels = math.prod(tile_shape[1:])
         self.workers, self.cores = 1, min(torch.get_num_threads(), allowed_cpus())
@@ -89,7 +89,7 @@ class Ensemble:
 
     @torch.inference_mode()
     def _predict_batch(self, views: list[_View]) -> list[tuple[int, Tensor]]:
-        batch = channels_last(torch.stack([view.tile.to(self.device).flip(view.flipped) for view in views]))
+        batch = torch.stack([view.tile.to(self.device).flip(view.flipped) for view in views])
         share = 1 / (len(self.networks) * len(self.mirrorings))
         sums: dict[int, Tensor] = {}
         for network in self.networks:

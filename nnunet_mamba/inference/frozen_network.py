@@ -8,19 +8,17 @@ import torch
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from nnunet_mamba.layers.cpu_kernels import VolumeConv, WideDepthwise2d, WideDepthwise3d, channels_last
+from nnunet_mamba.layers.float32 import Stem
+
 # Exact types: a subclass may do more in `forward`, such as standardising its weights or activating.
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, VolumeConv, WideDepthwise2d, WideDepthwise3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _AUTOCAST_LAYERS = (*_CONVOLUTIONS, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.Linear)
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager:
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
-
-
-def channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.ndim, torch.preserve_format)
-    return tensor.to(memory_format=layout)
 
 
 @torch.no_grad()
@@ -37,14 +35,14 @@ def freeze_network(network: nn.Module, tile: torch.Tensor, dtype: torch.dtype | 
     for layer, seen in output_types.items():
         if seen == {dtype}:  # outside the network's float32 regions, autocast would convert it on every call
             layer.to(dtype)
-        if reorder:
+        if reorder:  # a convolution's output takes the layout of its weights
             layer.weight.data = channels_last(layer.weight.data)
     return network
 
 
 def _fold_batch_norms(network: nn.Module) -> None:
     for chain in list(network.modules()):
-        if isinstance(chain, nn.Sequential) and type(chain).forward is nn.Sequential.forward:
+        if isinstance(chain, nn.Sequential) and type(chain).forward in (nn.Sequential.forward, Stem.forward):
             layers: list[Any] = list(chain)
             for index, (convolution, norm) in enumerate(pairwise(layers)):
                 if type(convolution) in _CONVOLUTIONS and type(norm) in _BATCH_NORMS and norm.track_running_stats:

@@ -17,6 +17,9 @@ from nnunet_mamba.discovery import mend_timm_import
 from nnunet_mamba.errors import UserError
 from nnunet_mamba.inference.checkpoint import load_checkpoint
 from nnunet_mamba.io.json_files import read_json
+from nnunet_mamba.settings.block import TRAINERS, Settings
+from nnunet_mamba.settings.network import build_network
+from nnunet_mamba.settings.plans import KEY, check_format
 
 
 @dataclass
@@ -101,14 +104,19 @@ def load_model(folder: Path, checkpoints: Sequence[Path]) -> tuple[Model, Iterat
 
 
 def _build_network(model: Model, trainer_name: str) -> nn.Module:
+    configuration = model.configuration.configuration
+    sizes = model.network_channels, model.labels.num_segmentation_heads
+    for network, trainer in TRAINERS.items():
+        if re.fullmatch(rf"{trainer}(_\d+epochs?)?", trainer_name):  # importing any trainer would double the start-up
+            check_format(model.plans.plans)
+            return build_network(Settings.resolve(network, configuration.get(KEY, {})), configuration, *sizes)
     mend_timm_import()
     try:
         build = recursive_find_trainer_class_by_name(trainer_name).build_network_architecture
     except RuntimeError as error:
         raise UserError(f"The model's trainer, {trainer_name}, is not installed. Set nnUNet_extTrainer.") from error
-    configuration = model.configuration
-    described: tuple = (model.plans, configuration)
+    described: tuple = (model.plans, model.configuration)
     if "plans_manager" not in inspect.signature(build).parameters:  # the older signature, which nnU-Net still accepts
-        architecture = configuration.configuration["architecture"]
-        described = tuple(architecture[key] for key in ("network_class_name", "arch_kwargs", "_kw_requires_import"))
-    return build(*described, model.network_channels, model.labels.num_segmentation_heads, enable_deep_supervision=False)
+        keys = "network_class_name", "arch_kwargs", "_kw_requires_import"
+        described = tuple(configuration["architecture"][key] for key in keys)
+    return build(*described, *sizes, enable_deep_supervision=False)

@@ -7,10 +7,23 @@ from nnunetv2.ensembling.ensemble import merge_files
 from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from PIL import Image
-from tiny_models import LABELS, REGIONS, THREE_D, blobs, resampler, stock_prediction, voxels, write_image, write_model
+from tiny_models import (
+    LABELS,
+    REGIONS,
+    THREE_D,
+    blobs,
+    ours,
+    resampler,
+    stock_prediction,
+    voxels,
+    write_image,
+    write_model,
+)
 
 TORCH = resampler("probabilities", "resample_torch_fornnunet")
+FIXED_SIZE = {"preprocessor_name": "FixedSizePreprocessor", "slice_size": [24, 32]}
 THIN = {"shape": (19, 30, 26), "spacing": (1.5, 1.0, 1.1)}
+FEW = {"shape": (2, 30, 26)}
 
 # The model, and the scan.
 SETUPS = {
@@ -28,6 +41,12 @@ SETUPS = {
     "3d, torch resampler": ({**THREE_D, **TORCH}, {"shape": (6, 20, 20), "spacing": (4.0, 1.0, 1.1)}),
     "3d, few slices": (THREE_D, {"shape": (3, 20, 20), "spacing": (2.5, 1.0, 1.1)}),
     "the user's resamplers": ({**resampler("probabilities", order=3), **resampler("data", order=1)}, {}),
+    "fixed size": ({**FIXED_SIZE, **TORCH}, {}),
+    "fixed size, windowed, thin slices": ({**FIXED_SIZE, "intensity_window": [190, 210]}, THIN),
+    "EViM": (ours("nnUNetTrainerEViM", **TORCH), FEW),
+    "EViM, 3d": (ours("nnUNetTrainerEViM_5epochs", mirror_axes=None, **THREE_D, **TORCH), FEW),
+    "CS-MUNet, fixed size": (ours("nnUNetTrainerCSMUNet", **FIXED_SIZE, **TORCH), FEW),
+    "CS-MUNet, 3d": (ours("nnUNetTrainerCSMUNet", mirror_axes=None, **THREE_D, **TORCH), FEW),
 }
 
 
@@ -57,10 +76,15 @@ def test_fold_step_and_mirroring_flags(tmp_path, predict):
     assert_agrees(tmp_path / "out", stock_prediction(model, [file], (1,), tile_step_size=0.25, use_mirroring=False))
 
 
-def test_cascade(tmp_path, predict, capsys):
-    model = write_model(tmp_path / "model", previous_stage="coarse", **THREE_D)
-    file = write_image(tmp_path / "in/scan_0000.nii.gz", blobs(**THIN))
-    coarse = write_image(tmp_path / "coarse/scan.nii.gz", sitk.Cast(blobs(**THIN, seed=1) / 6, sitk.sitkUInt8) % 4)
+@pytest.mark.parametrize(
+    ("description", "scan"),
+    [(THREE_D, THIN), (ours("nnUNetTrainerEViM", mirror_axes=None, **THREE_D), FEW)],
+    ids=["stock", "EViM"],
+)
+def test_cascade(description, scan, tmp_path, predict, capsys):
+    model = write_model(tmp_path / "model", previous_stage="coarse", **description)
+    file = write_image(tmp_path / "in/scan_0000.nii.gz", blobs(**scan))
+    coarse = write_image(tmp_path / "coarse/scan.nii.gz", sitk.Cast(blobs(**scan, seed=1) / 6, sitk.sitkUInt8) % 4)
     assert predict(model) == 1
     assert "-prev_stage_predictions" in capsys.readouterr().err
     assert predict(model, "--save_probabilities", "-prev_stage_predictions", coarse.parent) == 0

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-
 from naive_layers import randomised
+
 from nnunet_mamba.losses import DeepSupervision, SegmentationLoss
 from nnunet_mamba.networks import CSMUNet, EViMNet
 
@@ -11,6 +11,7 @@ CLASSES = 3
 OUTPUTS = {EViMNet: 4, CSMUNet: 5}
 
 each_network = pytest.mark.parametrize("kind", [EViMNet, CSMUNet])
+each_16_bit_type = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 
 
 def build(kind, patch, channels=1, **options):

@@ -1,5 +1,6 @@
 """timm's ImageNet weights, loaded into our encoders."""
 
+import math
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from nnunet_mamba.discovery import mend_timm_import
 from nnunet_mamba.errors import UserError
 from nnunet_mamba.layers.evim import EViMBlock
+from nnunet_mamba.layers.level import resize
 from nnunet_mamba.layers.mewb import MEWB
 from nnunet_mamba.networks.csmunet import CSMUNet
 from nnunet_mamba.networks.evim import EViMNet
@@ -91,7 +93,8 @@ def _fetch(source: str, matching: str) -> dict[str, Tensor]:
 def _adapt(name: str, weight: Tensor, ours: Tensor) -> Tensor:
     """Bring an RGB, 2D tensor to our number of channels and dimensions."""
     if name == "transformer.positions":  # drop the class token's position
-        weight = weight[:, -14 * 14 :].mT.unflatten(2, (14, 14))
+        side = math.isqrt(weight.shape[1])
+        weight = resize(weight[:, -side * side :].mT.unflatten(2, (side, side)), ours.shape[-2:])
         return weight if ours.ndim == 4 else torch.stack([weight] * ours.shape[2], dim=2)
     if name == "encoder.stem.0.weight" and weight.shape[1] == 3:
         channels = ours.shape[1]

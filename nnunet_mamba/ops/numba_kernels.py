@@ -14,6 +14,7 @@ from nnunet_mamba.ops import numba_traffic as traffic
 from nnunet_mamba.ops.layout import CHUNK, LANES
 from nnunet_mamba.ops.numba_chunk import Workspace, inlined
 from nnunet_mamba.ops.simd import FLOAT_BYTES, ROW_BYTES, ROWS, prefetch, row, store, take_ticket, tile
+from nnunet_mamba.ops.sources import source_digest
 
 # numba optimises a function again inside each caller, so large ones are merged into theirs before compilation.
 _merged = numba.njit(inline="always")
@@ -187,6 +188,8 @@ def _work(pointer: Any) -> None:
 
 def compile_worker() -> Any:
     """A C function of a JOB's address. Any number of threads may call it; each takes tasks until none is left."""
+    # numba's cache watches only this file, but it files a function under its name.
+    _work.__qualname__ = f"_work_{source_digest('layout.py', 'simd.py', 'numba_*.py')}"
     try:
         return numba.cfunc("void(voidptr)", cache=True, error_model="numpy")(_work)
     except (RuntimeError, OSError):  # neither the package nor the user's cache folder can be written

@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
+from nnunet_mamba.ops.sources import source_digest
+
 AGREES = "The kernels agree with the torch version."
 DISAGREES = "they disagree with the torch version"
 TIMEOUT_SECONDS = 300
@@ -27,7 +29,7 @@ def card_fault(device: torch.device) -> str | None:
         with suppress(OSError):  # nothing remembered yet, or nowhere to remember it
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(record.with_suffix(".lock"), timeout=TIMEOUT_SECONDS))  # DDP's ranks wait
-            verdict = record.read_text()
+            verdict = record.read_text(errors="replace")
         if not _conclusive(verdict):
             verdict = _run_check(device)
             if not _conclusive(verdict):  # a full card or a missing compiler may be mended by the next run
@@ -44,10 +46,8 @@ def _conclusive(verdict: str) -> bool:
 def _fingerprint(device: torch.device) -> str:
     import triton
 
-    digest = hashlib.sha256(f"{torch.cuda.get_device_name(device)} {torch.__version__} {triton.__version__}".encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
+    versions = f"{torch.cuda.get_device_name(device)} {torch.__version__} {triton.__version__}"
+    return hashlib.sha256(f"{versions} {source_digest('*.py')}".encode()).hexdigest()[:16]
 
 
 def _run_check(device: torch.device) -> str:

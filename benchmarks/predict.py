@@ -29,9 +29,9 @@ from nnunet_mamba.io.json_files import read_json, write_json
 STOCK, OURS = ["nnUNetv2_predict"], ["nnunet-mamba", "predict"]
 CONTENDERS = {
     "stock": STOCK,
-    "stock-scipy": STOCK,  # with the planner's resampler back in the plans
     "stock-1-worker": [*STOCK, "-npp", "1", "-nps", "1"],
     "stock-0-workers": [*STOCK, "-npp", "0", "-nps", "0"],
+    "stock-scipy": [*STOCK, "-npp", "0", "-nps", "0"],  # with the planner's resampler back in the plans
     "ours": OURS,
     "ours-float32": [*OURS, "--float32"],
 }

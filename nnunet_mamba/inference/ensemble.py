@@ -60,16 +60,16 @@ class Ensemble:
         """Yield (number of the tile, float32 logits) in order. The parts of one tile add up to its mean logits."""
         views = (_View(number, tile, flipped) for number, tile in enumerate(tiles) for flipped in self.mirrorings)
         batches = iter(lambda: list(islice(views, self.batch_size)), [])
-        if self.workers == 1:
-            for batch in batches:
-                yield from self._predict_what_fits(batch)
-            return
         threads = torch.get_num_threads()
         torch.set_num_threads(self.cores // self.workers)  # new threads inherit it
         try:
-            with ThreadPoolExecutor(self.workers) as pool:
-                for future in submit_ahead(pool, self._predict_batch, batches, self.workers):
-                    yield from future.result()
+            if self.workers == 1:
+                for batch in batches:
+                    yield from self._predict_what_fits(batch)
+            else:
+                with ThreadPoolExecutor(self.workers) as pool:
+                    for future in submit_ahead(pool, self._predict_batch, batches, self.workers):
+                        yield from future.result()
         finally:
             torch.set_num_threads(threads)
 

@@ -12,6 +12,7 @@ from nnunetv2.training.dataloading.nnunet_dataset import comp_blosc2_params, inf
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.json_export import recursive_fix_for_json_export
 from torch import distributed, nn
+from tqdm import tqdm
 
 from nnunet_mamba.inference.export import Export
 from nnunet_mamba.inference.model import Model
@@ -19,6 +20,7 @@ from nnunet_mamba.inference.prediction import Prediction, label_type, remove_par
 from nnunet_mamba.inference.predictor import Predictor
 from nnunet_mamba.inference.preprocessing import Preprocessed
 from nnunet_mamba.io.atomic import atomic_path
+from nnunet_mamba.settings.plans import KEY
 
 _WRITERS = 3
 _CASES_BETWEEN_BARRIERS = 20  # ranks that drift apart would exceed NCCL's timeout at the end
@@ -32,7 +34,8 @@ def validate(trainer: nnUNetTrainer, network: nn.Module, save_probabilities: boo
         trainer.dataset_json,
         trainer.inference_allowed_mirroring_axes,
     )
-    predictor = Predictor(model, [copy.deepcopy(network)], trainer.device)
+    float32 = model.configuration.configuration.get(KEY, {}).get("precision") == "fp32"
+    predictor = Predictor(model, [copy.deepcopy(network)], trainer.device, float32=float32)
     folder = Path(trainer.output_folder, "validation")
     folder.mkdir(parents=True, exist_ok=True)
     references = Path(trainer.preprocessed_dataset_folder_base, "gt_segmentations")
@@ -50,8 +53,9 @@ def validate(trainer: nnUNetTrainer, network: nn.Module, save_probabilities: boo
         return compute_metrics(str(references / path.name), str(path), model.reader, scored, labels.ignore_label)
 
     scoring: list[Future[dict]] = []
+    hidden = True if trainer.local_rank else None  # None: unless this is a terminal
     with ThreadPoolExecutor(_WRITERS) as writers:
-        for count, case in enumerate(cases, 1):
+        for count, case in enumerate(tqdm(cases, "Validation", unit="case", leave=False, disable=hidden), 1):
             trainer.print_to_log_file(f"predicting {case}", also_print_to_console=False)
             data, _, previous, properties = dataset.load_case(case)
             scan = Preprocessed(case, data[:], None if previous is None else previous[:], properties)

@@ -9,6 +9,7 @@ from small_networks import batch, build_disturbed, each_network
 from tiny_models import blobs, ours, write_image, write_model
 from torch import nn
 
+from nnunet_mamba.inference.ensemble import Ensemble
 from nnunet_mamba.inference.frozen_network import autocast, freeze_network
 
 
@@ -25,6 +26,16 @@ def test_a_frozen_network_gives_the_same_logits_with_its_batch_norms_folded(kind
             assert (frozen(tiles) - expected).norm() < tolerance * expected.norm()
     left = [name for name, module in frozen.named_modules() if isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d)]
     assert left in ([], ["slot.branches.1.2"])  # the one after HSM-SSD follows no convolution
+
+
+@each_network
+def test_batches_side_by_side_give_what_one_after_another_does(kind):
+    network, tiles = build_disturbed(kind, (32, 24), deep_supervision=False), torch.randn(8, 1, 32, 24)
+    ensemble = Ensemble([network], tiles.shape[1:], (), tiles.device, None)
+    ensemble.batch_size = ensemble.workers = ensemble.cores = 1
+    expected = list(ensemble.predict(tiles))
+    ensemble.workers = ensemble.cores = 3
+    torch.testing.assert_close(list(ensemble.predict(tiles)), expected)
 
 
 def test_a_model_of_a_newer_format_is_refused(predict, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """The Python interface, and the machinery under it."""
 
 import copy
+import functools
 import itertools
 import weakref
 
@@ -89,6 +90,16 @@ def test_the_sliding_window_is_the_gaussian_mean_of_tiles_and_mirrorings(shape, 
             weights[window] += gaussian
     slices = predict_slices(Preprocessed("", data.numpy(), None, {}), predictor.model, predictor.ensemble, step, CPU)
     torch.testing.assert_close(torch.stack(list(slices), 1), (sums / weights)[:, *inside[1:]].float())
+
+
+def test_a_containers_one_core_gets_one_thread(model, monkeypatch, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    monkeypatch.setattr("nnunet_mamba.inference.ensemble.allowed_cpus", lambda: 1)
+    predictor, seen = Predictor.from_folder(model, device="cpu"), set()
+    predictor.ensemble.networks[0].register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
+    predictor.segment(blobs())
+    assert (seen, torch.get_num_threads()) == ({1}, 2)
 
 
 def test_only_the_unfinished_slices_are_held(predictor):

@@ -56,12 +56,12 @@ def make_trainer(tmp_path, monkeypatch):
     monkeypatch.setenv("nnUNet_preprocessed", str(tmp_path / "preprocessed"))
     monkeypatch.setenv("nnUNet_results", str(tmp_path / "results"))
     monkeypatch.setattr("multiprocessing.context.SpawnContext.Pool", InlinePool)
-    monkeypatch.setattr("nnunet_mamba.inference.predictor.autocast_dtype", lambda _: None)
     base = tmp_path / "preprocessed/Dataset001_Tiny"
 
     def make(name, dataset=None):
-        coarse = configuration(**THREE_D, next_stage="fine")
-        fine = configuration(**THREE_D, previous_stage="coarse") | {"data_identifier": "fine", "spacing": [1.5, 1, 1]}
+        shared = THREE_D | {"nnunet_mamba": {"precision": "fp32"}}
+        coarse = configuration(**shared, next_stage="fine")
+        fine = configuration(**shared, previous_stage="coarse") | {"data_identifier": "fine", "spacing": [1.5, 1, 1]}
         plans, dataset = describe(plans={"configurations": {"coarse": coarse, "fine": fine}}, dataset=dataset)
         manager = PlansManager(plans)
         shutil.rmtree(base, ignore_errors=True)
@@ -134,6 +134,14 @@ def test_ranks_share_the_cases_and_rank_0_summarises_them_all(make_trainer, tmp_
     assert [path.name for path in Path(trainer.output_folder, "validation").iterdir()] == ["b.nii.gz"]
     trainer.local_rank = 0
     assert validate(trainer, trainer.network, save_probabilities=False) == alone
+
+
+def test_a_training_in_float32_validates_in_float32(make_trainer, monkeypatch):
+    monkeypatch.setattr("nnunet_mamba.inference.predictor.autocast_dtype", lambda _: torch.bfloat16)
+    trainer, types = make_trainer("coarse"), set()
+    trainer.network.register_forward_hook(lambda *call: types.add(call[-1].dtype))
+    validate(trainer, trainer.network, save_probabilities=False)
+    assert types == {torch.float32}
 
 
 def test_the_training_orientation_comes_from_the_preprocessed_cases(make_trainer):

@@ -34,9 +34,12 @@ def plan(sizes: Sizes, threads: int) -> Split:
 
     def time(split: Split) -> float:
         task = math.prod(-(-total // parts) for total, parts in zip(totals, split, strict=True))
-        copies = (split.direction_groups - 1) / totals[0] + (split.channel_groups - 1) / totals[1]
+        # Each group of directions has its own output, and each of channels its own coefficients. Weights are measured.
+        outputs = 3 * (split.direction_groups - 1) / sizes.directions
+        coefficients = 8 * (split.channel_groups - 1) * (sizes.rank + 2 * sizes.state) / sizes.channels
+        copies = (outputs + coefficients) / sizes.state
         first_pass = 0.6 * (split.segments > 1)
-        return -(-sizes.batch * math.prod(split) // threads) * task * (1 + 0.2 * copies + first_pass)
+        return -(-sizes.batch * math.prod(split) // threads) * task * (1 + copies + first_pass)
 
     splits = [Split(*parts) for parts in product(*(range(1, min(total, threads) + 1) for total in totals))]
     # Segments of different directions cover the same tokens, so they must not share a copy of the output.

@@ -8,11 +8,10 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from nnunet_mamba.datasets.dataset import Dataset, Scan
-from nnunet_mamba.io.overlay import label_colour, overlay
+from nnunet_mamba.io.overlay import SOFT_TISSUE_HU, label_colour, overlay
 
 _TILE = 192
 _LINE = 18
-_SOFT_TISSUE_HU = (-160, 240)
 
 
 def make_tile(scan: Scan, counts: np.ndarray, dataset: Dataset) -> Image.Image:
@@ -23,7 +22,7 @@ def make_tile(scan: Scan, counts: np.ndarray, dataset: Dataset) -> Image.Image:
     view = np.s_[index, :: step if scan.direction[4] > 0 else -step, ::step]
     image, labels = scan.image[view], scan.labels[view]
     if dataset.channel == "CT":
-        image = np.clip(image.astype(np.float32), *_SOFT_TISSUE_HU)
+        image = np.clip(image.astype(np.float32), *SOFT_TISSUE_HU)
     return ImageOps.pad(Image.fromarray(overlay(labels, image)), (_TILE, _TILE), Image.Resampling.BILINEAR)
 
 

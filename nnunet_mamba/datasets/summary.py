@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from nnunet_mamba.datasets.folds import FOLDS
+from nnunet_mamba.io.folders import dataset_number
 from nnunet_mamba.io.json_files import read_json
 
 CONTACT_SHEET = "contact_sheet.png"
@@ -37,8 +38,10 @@ def summarise(folder: Path) -> str:
     if (folder / CONTACT_SHEET).exists():
         lines.append(f"See that labels sit on organs: {folder / CONTACT_SHEET}")
     if description["numTraining"]:
-        number = int(folder.name.removeprefix("Dataset").partition("_")[0])
-        lines += ["", f"Next: nnUNetv2_plan_and_preprocess -d {number} -c 2d --verify_dataset_integrity"]
+        lines += [
+            "",
+            f"Next: nnUNetv2_plan_and_preprocess -d {dataset_number(folder)} -c 2d --verify_dataset_integrity",
+        ]
     return "\n".join(lines)
 
 

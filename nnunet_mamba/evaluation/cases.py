@@ -23,6 +23,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Selection:
+    method: str  # the name of the model's folder, or of the predictions'
     cases: list[Case]
     notes: list[str]  # what a reader of the scores must know about the choice
     dataset_json: Path | None
@@ -55,6 +56,7 @@ def select_cases(
         raise UserError(f"{reference} has no reference for {listing(lacking)}.")
     places = (reference, reference.resolve().parent, model or predictions)
     return Selection(
+        (model or predictions).resolve().name,
         [Case(name, references[name], predicted[name]) for name in sorted(predicted)],
         notes,
         next((place / "dataset.json" for place in places if (place / "dataset.json").is_file()), None),

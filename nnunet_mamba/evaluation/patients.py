@@ -38,10 +38,12 @@ def _read(path: Path) -> dict[str, str]:
     mapping: dict[str, str] = {}
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            for cells in csv.DictReader(file, restval=""):
+            lines = [line for line in file if line.strip()]
+            delimiter = csv.Sniffer().sniff(lines[0], ",;\t|").delimiter
+            for cells in csv.DictReader(lines, restval="", delimiter=delimiter, skipinitialspace=True):
                 row = {name.strip().lower(): text.strip() for name, text in cells.items() if name}
                 if mapping.setdefault(row["case"], row["patient"]) != row["patient"]:
                     raise UserError(f"{path} gives two patients for {row['case']}.")
-    except (KeyError, UnicodeError, csv.Error) as error:
-        raise UserError(f"{path} must be comma-separated UTF-8 text with the header line case,patient.") from error
+    except (LookupError, UnicodeError, csv.Error) as error:
+        raise UserError(f"{path} must be a UTF-8 CSV file whose first line names the columns case,patient.") from error
     return mapping

@@ -17,15 +17,17 @@ from nnunet_mamba.evaluation.metrics import METRICS, Label, members
 from nnunet_mamba.evaluation.protocols import as_slices
 from nnunet_mamba.evaluation.results import Result, figure
 from nnunet_mamba.evaluation.statistics import INTERVALS
-from nnunet_mamba.io.overlay import label_colour, overlay
+from nnunet_mamba.io.overlay import SOFT_TISSUE_HU, label_colour, overlay
 
-_MISTAKES = {1: "missed", 2: "excess", 3: "another label"}  # drawn in the colours of these labels
+# Drawn in the colours of these labels, which differ from the organs' in a dataset of up to four.
+_MISTAKES = {6: "missed", 7: "excess", 5: "another label"}
 _PICTURE_SIZE = 400
 _AIR_HU = -500
-_SOFT_TISSUE_HU = (-160, 240)
 
 
-def render_report(result: Result, read: Callable[[str], tuple[Volume, Volume]], images: dict[str, Path]) -> str:
+def render_report(
+    result: Result, method: str, read: Callable[[str], tuple[Volume, Volume]], images: dict[str, Path]
+) -> str:
     """`read` gives a case's reference and prediction. Plots and cases go by the default scores under any protocol."""
     scores = result.default or result
     owners = _owners(result.names)
@@ -45,6 +47,7 @@ def render_report(result: Result, read: Callable[[str], tuple[Volume, Volume]], 
     )
     return environment.get_template("report.html.jinja").render(
         result=result,
+        method=method,
         table=result.table(),
         headline={result.heading(each): figure(each, result.estimate(each).mean) for each in result.protocol.metrics},
         definitions=[METRICS[metric] for metric in result.protocol.metrics],
@@ -85,7 +88,7 @@ def _plot(result: Result, metric: str) -> dict[str, Any]:
         quartiles = np.percentile([place for _, place in dots], [25, 50, 75]).round(2).tolist() if dots else None
         rows.append({"name": name, "colour": _css(members(label)[0]), "dots": dots, "quartiles": quartiles})
     return {
-        "title": result.heading(metric),
+        "title": result.heading(metric) + ", on a logarithmic scale" * METRICS[metric].is_distance,
         "rows": rows,
         "ticks": {tick: round(100 * at, 2) for tick, at in marks.items()},
     }
@@ -109,10 +112,10 @@ def _views(reference: Volume, prediction: Volume, image: Volume | None, shown: l
         differs = first != second
         sizes.append(np.count_nonzero(kept[first[first != 0]]))
         mistakes.append(np.count_nonzero(kept[first[differs]] | kept[second[differs]]))
-    chosen = {int(np.argmax(sizes)): "the largest"} if any(sizes) else {}
+    chosen = {int(np.argmax(sizes)): "the most labelled"} if any(sizes) else {}
     if any(mistakes):
         worst = int(np.argmax(mistakes))
-        chosen[worst] = "the largest, and the most mistakes" if worst in chosen else "the most mistakes"
+        chosen[worst] = "the most labelled, and the most mistakes" if worst in chosen else "the most mistakes"
     for index, reason in chosen.items():
         expected, predicted = (kept[stack[index]] for stack in stacks)
         box = _frame((expected | predicted) != 0, reference.steps[-2:])
@@ -125,10 +128,11 @@ def _views(reference: Volume, prediction: Volume, image: Volume | None, shown: l
 
 def _pictures(expected: np.ndarray, predicted: np.ndarray, scan: np.ndarray | None) -> dict[str, np.ndarray]:
     labelled = (expected | predicted) != 0
-    low, high = _SOFT_TISSUE_HU
+    low, high = SOFT_TISSUE_HU
     if scan is not None and scan.min() < _AIR_HU and low < np.median(scan[labelled]) < high:
         scan = np.clip(scan, low, high)  # beside air, soft organs would all be one grey
-    wrong = np.select([expected == predicted, predicted == 0, expected == 0], [0, 1, 2], 3)
+    missed, excess, confused = _MISTAKES
+    wrong = np.select([expected == predicted, predicted == 0, expected == 0], [0, missed, excess], confused)
     mistakes = overlay(wrong, labelled if scan is None else scan, opacity=1)
     mistakes >>= (wrong == 0)[..., None]  # dims what is right
     return {"Reference": overlay(expected, scan), "Prediction": overlay(predicted, scan), "Mistakes": mistakes}

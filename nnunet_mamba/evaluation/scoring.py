@@ -88,7 +88,7 @@ def evaluate(
         unit = result.unit if rules.uses_spacing else "voxels"
         result = replace(result, protocol=rules, scores=scores, unit=unit, default=result)
     by_name = {case.name: case for case in selection.cases}
-    page = render_report(result, lambda name: scorer.read(by_name[name]), scans)
+    page = render_report(result, selection.method, lambda name: scorer.read(by_name[name]), scans)
     folder.mkdir(parents=True, exist_ok=True)
     result.save()
     with atomic_path(result.report) as partial:

@@ -4,6 +4,8 @@ import colorsys
 
 import numpy as np
 
+SOFT_TISSUE_HU = (-160, 240)
+
 # Neighbouring labels are often neighbouring organs, so consecutive colours differ in hue and in lightness.
 _PALETTE = bytes.fromhex(
     "e5383b 2f7ff0 f5d020 2db84b b455f0 ff8a1f 25d9e0 ff6fc0 b6ee4a "

@@ -25,6 +25,7 @@ def test_the_page_stands_alone_and_shows_the_worst_median_and_best(study):
         ("Median", "&lt;img onerror=x&gt;", "75.00"),
         ("Best", "c", "100.00"),
     ]
+    assert "<p>predicted: default protocol, 5 cases" in page
     assert page.count("<circle") == 2 * 2 * 5
     assert not re.search(r'<script|<img onerror|" onclick|href=|src="(?!data:)|url\(', page)
 
@@ -37,7 +38,7 @@ def test_masks_are_drawn_to_scale_on_the_images_and_only_if_given(study):
     plain = pictures(study)
     rows, columns = np.nonzero((plain["Reference"] == label_colour(1)).all(axis=2))
     assert abs(np.ptp(rows) / np.ptp(columns) - 8 * 0.8 / (6 * 0.5)) < 0.05
-    missed, excess = (np.nonzero((plain["Mistakes"] == label_colour(kind)).all(axis=2))[0] for kind in (1, 2))
+    missed, excess = (np.nonzero((plain["Mistakes"] == label_colour(kind)).all(axis=2))[0] for kind in (6, 7))
     assert missed.max() < excess.min()
     assert not plain["Reference"][-1].any()
     study.evaluate("--images", images)

@@ -133,7 +133,8 @@ def main() -> None:
         for number, source in enumerate(arguments.folders):
             folder = arguments.keep / source.name if arguments.keep else Path(scratch, str(number))
             if not (folder / "labels.json").exists():
-                prepare(source, folder)
+                # In a child, because Linux counts a parent's peak memory in its children's.
+                run(sys.executable, __file__, "--prepare", source, folder)
             for kind in arguments.kinds:
                 race(source, folder / kind, arguments.mikan, arguments.medpy and kind == "smooth")
 
@@ -141,5 +142,7 @@ def main() -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--work"]:
         work(sys.argv[2], Path(sys.argv[3]), Path(sys.argv[4]), int(sys.argv[5]))
+    elif sys.argv[1:2] == ["--prepare"]:
+        prepare(Path(sys.argv[2]), Path(sys.argv[3]))
     else:
         main()

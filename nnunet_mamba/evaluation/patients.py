@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterable, Mapping
+from itertools import dropwhile
 from pathlib import Path
 
 from nnunet_mamba.errors import UserError
@@ -30,6 +31,10 @@ def _from_name(case: str) -> str:
     return found[0] if (found := _PATIENT_IN_NAME.match(case)) else case
 
 
+def _precedes_header(line: str) -> bool:
+    return not {"case", "patient"} <= {cell.strip() for cell in re.split(r'[",;\t|]', line.lower())}
+
+
 def _read(path: Path) -> dict[str, str]:
     if path.suffix.lower() == ".json":
         if not isinstance(content := read_json(path), dict):
@@ -38,12 +43,12 @@ def _read(path: Path) -> dict[str, str]:
     mapping: dict[str, str] = {}
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            lines = [line for line in file if line.strip()]
+            lines = list(dropwhile(_precedes_header, file))
             delimiter = csv.Sniffer().sniff(lines[0], ",;\t|").delimiter
             for cells in csv.DictReader(lines, restval="", delimiter=delimiter, skipinitialspace=True):
                 row = {name.strip().lower(): text.strip() for name, text in cells.items() if name}
                 if mapping.setdefault(row["case"], row["patient"]) != row["patient"]:
                     raise UserError(f"{path} gives two patients for {row['case']}.")
     except (LookupError, UnicodeError, csv.Error) as error:
-        raise UserError(f"{path} must be a UTF-8 CSV file whose first line names the columns case,patient.") from error
+        raise UserError(f"{path} must be a UTF-8 CSV file with the columns case,patient.") from error
     return mapping

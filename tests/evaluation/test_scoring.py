@@ -113,15 +113,17 @@ def test_patients_are_given_recorded_or_in_the_name(study):
     study.evaluate()
     assert patients() == ["p", "p", "patient001", "patient001"]
     mapping = study.root / "patients.csv"
-    table = "\r\nCase, Patient\r\n" + "".join(f"{case}, 007\r\n" for case in cases) + ",\r\n\r\n"
+    table = (
+        "Each case and patient\r\n\r\nCase, Patient\r\n" + "".join(f"{case}, 007\r\n" for case in cases) + ",\r\n\r\n"
+    )
     for delimiter in ",;\t":
         mapping.write_text(table.replace(",", delimiter), "utf-8-sig")
         study.evaluate("--patients", mapping)
         assert patients() == ["007"] * 4
     for content, cause in {
         "case,patient\na,1": "no patient for b",
-        "scan,patient\na,1": "names the columns",
-        "": "names the columns",
+        "scan,patient\na,1": "with the columns",
+        "": "with the columns",
         "case,patient\na,1\na,2": "two",
     }.items():
         mapping.write_text(content)

@@ -34,9 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--regions", action="store_true", help="keep overlaps (default: stomach over small bowel over large bowel)"
     )
     uw.add_argument("--keep-bad-scans", action="store_true", help="keep the 12 scans that the organiser excludes")
-    uw.add_argument(
-        "--annotated-only", action="store_true", help="drop the slices that have no mask, as the paper does"
-    )
+    uw.add_argument("--annotated-only", action="store_true", help="drop the slices that have no mask")
 
     add("word", datasets.convert_word, "abdominal CT: unpacked WORD-V0.1.0, with or without its test labels")
 

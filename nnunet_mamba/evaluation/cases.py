@@ -51,7 +51,7 @@ def select_cases(
     if names:
         if unknown := [name for name in names if name not in predicted]:
             raise UserError(f"{listing(unknown)}: not among the cases that {predictions} should hold.")
-        notes.append(f"Only the {len(predicted)} chosen cases are scored.")
+        notes.append(f"Only the chosen cases are scored: {listing(predicted)}.")
     if lacking := [name for name in predicted if name not in references]:
         raise UserError(f"{reference} has no reference for {listing(lacking)}.")
     places = (reference, reference.resolve().parent, model or predictions)

@@ -133,10 +133,11 @@ def compare(
                 sample = paired, owners.values(), first.weights
                 tests.append((method, column, estimate(*sample), *signed_rank(*sample)))
     corrected = holm([test[-1] for test in tests]) if tests else []
-    notes = [f"Organs: {first.heading(metric)}.", first.protocol.empty_masks]
+    shared = [note for note in first.notes if all(note in run.notes for run in runs)]
+    notes = [f"Organs: {first.heading(metric)}.", first.protocol.empty_masks, *shared]
     for method, own in methods.items():
         notes += [f"{method}: mean of {len(own)} runs."] * (len(own) > 1)
-        notes += dict.fromkeys(f"{method}: {note}" for run in own for note in run.notes)
+        notes += dict.fromkeys(f"{method}: {note}" for run in own for note in run.notes if note not in shared)
     return Comparison(
         f"Methods: {first.describe(owners)}",
         columns,

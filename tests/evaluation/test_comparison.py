@@ -96,3 +96,15 @@ def test_other_references_and_foreign_folders_are_refused(study):
     assert "references (label 2 in scan03)" in study.run("compare", old, study.output, "--patients", mapping, status=1)
     assert "not a result" in study.run("compare", old, study.predictions, status=1)
     assert "two methods" in study.run("compare", old, status=1)
+
+
+def test_a_note_names_its_method_unless_all_share_it(study):
+    study.add("a")
+    results = [
+        evaluate(study.reference, study.predictions, study.root / name, cases=["a"], ignore_headers=name == "lax")
+        for name in ("strict", "lax")
+    ]
+    assert compare(results).notes[2:] == [
+        "Only the chosen cases are scored: a.",
+        "lax: The predictions' headers were not checked.",
+    ]

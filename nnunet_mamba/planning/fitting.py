@@ -1,11 +1,12 @@
 """The patch and the batch that fit a memory budget."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from nnunet_mamba.errors import UserError
-from nnunet_mamba.planning.memory import GB, StepMemory
+from nnunet_mamba.planning.memory import GB, StepMemory, total_stride
 from nnunet_mamba.settings import Settings
 
 # The rest of the budget is for what tensors do not count: the CUDA context, workspaces and the allocator's slack.
@@ -18,10 +19,10 @@ def fit(settings: Settings, configuration: dict, memory: StepMemory, ranks: int 
 
     The patch shrinks only if the smallest batch does not fit. A size that the user chose stays as it is.
     """
-    voxels = memory.voxels_within(TENSOR_SHARE * settings.memory_gb * GB)
+    budget = TENSOR_SHARE * settings.memory_gb * GB
     smallest = math.ceil((settings.batch_size or min(_SMALLEST_BATCH, configuration["batch_size"])) / ranks)
-    patch_size = settings.patch_size or _shrink(configuration, voxels / smallest)
-    fitting = int(voxels / math.prod(patch_size))
+    patch_size = settings.patch_size or _shrink(configuration, lambda p: memory.samples_within(budget, p) >= smallest)
+    fitting = int(memory.samples_within(budget, patch_size))
     if fitting < (1 if settings.patch_size else smallest) and not (settings.batch_size and settings.patch_size):
         needed = memory.peak(1 if settings.patch_size else smallest, patch_size) / TENSOR_SHARE / GB
         raise UserError(
@@ -32,11 +33,11 @@ def fit(settings: Settings, configuration: dict, memory: StepMemory, ranks: int 
     return settings.model_copy(update={"patch_size": patch_size, "batch_size": batch_size})
 
 
-def _shrink(configuration: dict, voxels: float) -> tuple[int, ...]:
+def _shrink(configuration: dict, fits: Callable[[list[int]], bool]) -> tuple[int, ...]:
     """Shorten the axis that is longest in millimetres, in steps that keep it divisible by the network's strides."""
     patch = np.array(configuration["patch_size"])
-    step = np.prod(configuration["architecture"]["arch_kwargs"]["strides"][:6], axis=0)
-    while patch.prod() > voxels and (reducible := patch >= 3 * step).any():
+    step = total_stride(configuration)
+    while not fits(patch.tolist()) and (reducible := patch >= 3 * step).any():
         axis = np.argmax(patch * np.array(configuration["spacing"]) * reducible)
         patch[axis] -= step[axis]
     return tuple(patch.tolist())

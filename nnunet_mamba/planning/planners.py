@@ -11,7 +11,7 @@ from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from nnunet_mamba.errors import UserError, plain_errors
 from nnunet_mamba.io.folders import dataset_folder
 from nnunet_mamba.planning.fitting import TENSOR_SHARE, fit
-from nnunet_mamba.planning.memory import GB, StepMemory, trace_step
+from nnunet_mamba.planning.memory import GB, LEVELS, StepMemory, trace_step
 from nnunet_mamba.planning.shared_data import claims_on_data, preprocessing_of
 from nnunet_mamba.settings import KEY, Network, Settings
 
@@ -45,12 +45,11 @@ class MambaPlanner(ExperimentPlanner):
         self.UNet_reference_val_corresp_bs_2d = self.UNet_reference_val_corresp_bs_3d = 1
         self.UNet_reference_val_corresp_GB = gpu_memory_target_in_gb
 
-    def step_memory(self, patch_size: Any, arch_kwargs: dict) -> StepMemory:
-        """Traced once for each topology: memory is linear in the patch. Our networks use six levels at most."""
-        topology = {key: arch_kwargs[key][:6] for key in ("strides", "kernel_sizes")}
+    def step_memory(self, arch_kwargs: dict) -> StepMemory:
+        """Traced once for each topology."""
+        topology = {key: arch_kwargs[key][:LEVELS] for key in ("strides", "kernel_sizes")}
         if (key := str(topology)) not in self.traces:
-            patch = [int(size) for size in patch_size]
-            configuration = {"patch_size": patch, "spacing": patch, "architecture": {"arch_kwargs": topology}}
+            configuration = {"spacing": [1] * len(topology["strides"][0]), "architecture": {"arch_kwargs": topology}}
             channels = len(self.dataset_fingerprint["foreground_intensity_properties_per_channel"])
             self.traces[key] = trace_step(self.settings, configuration, channels, self.labels.num_segmentation_heads)
         return self.traces[key]
@@ -58,17 +57,16 @@ class MambaPlanner(ExperimentPlanner):
     def static_estimate_VRAM_usage(
         self, patch_size: Any, _channels: int, _classes: int, _name: str, arch_kwargs: dict, _imports: Any
     ) -> float:
-        memory = self.step_memory(patch_size, arch_kwargs)
-        voxels = memory.voxels_within(TENSOR_SHARE * self.settings.memory_gb * GB)
-        if voxels < 2 * 16 ** len(patch_size):
-            needed = memory.peak(2, (32,) * len(patch_size)) / TENSOR_SHARE / GB
-            raise UserError(f"-gpu_memory_target is too small for this network: it needs at least {needed:.1f} GB.")
-        return math.prod(int(size) for size in patch_size) / voxels
+        memory, budget = self.step_memory(arch_kwargs), TENSOR_SHARE * self.settings.memory_gb * GB
+        if (needed := memory.peak(2, (32,) * len(patch_size))) > budget:
+            least = math.ceil(10 * needed / TENSOR_SHARE / GB) / 10
+            raise UserError(f"-gpu_memory_target is too small for this network: it needs at least {least} GB.")
+        return 1 / max(memory.samples_within(budget, patch_size), 1e-3)
 
     def get_plans_for_configuration(self, *arguments: Any) -> dict:
         with plain_errors():
             plan = super().get_plans_for_configuration(*arguments)
-            memory = self.step_memory(plan["patch_size"], plan["architecture"]["arch_kwargs"])
+            memory = self.step_memory(plan["architecture"]["arch_kwargs"])
             plan["batch_size"] = fit(self.settings, plan, memory).batch_size  # nnU-Net may have rounded it up
         return plan | {KEY: {"memory_gb": self.settings.memory_gb}}
 

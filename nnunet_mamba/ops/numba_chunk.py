@@ -12,7 +12,8 @@ from numba.extending import register_jitable
 from nnunet_mamba.ops.layout import CHUNK, LANES
 from nnunet_mamba.ops.simd import ROW_BYTES, ROWS, add_rows, number, row, shift_exponent, spread, store, tile, zero_row
 
-inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inlined: Any = numba.njit(forceinline=True, error_model="numpy", **_NO_WRAPPERS)
 shared = register_jitable(forceinline=True)  # callable from Python too
 
 _LOG2_E = math.log2(math.e)
@@ -69,7 +70,7 @@ def exp2(x: Any) -> Any:
     rounded = x + _ROUNDER
     f = x - (rounded - _ROUNDER)
     slope = 0.693136858 + f * (0.240232523 + f * (0.0558372881 + f * 0.00961810551))
-    return shift_exponent(1 + f * slope, rounded)
+    return shift_exponent(1 + f * slope, rounded)  # type: ignore[call-arg]  # numba supplies the context
 
 
 @inlined

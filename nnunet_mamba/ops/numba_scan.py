@@ -53,7 +53,8 @@ def _openmp_parallel() -> Any:
 
 
 def _run_on_threads(fields: dict[str, int], threads: int) -> None:
-    job = (ctypes.c_int64 * len(JOB))(*[fields.get(name, 0) for name in JOB.names or ()])
+    values = [fields.get(name, 0) for name in JOB.names or ()]
+    job = (ctypes.c_int64 * len(values))(*values)
     # torch's own threads spin between operators, so a second pool would compete with them for the cores.
     worker, address = _worker(), ctypes.byref(job)
     if parallel := _openmp_parallel():
@@ -78,7 +79,7 @@ def _copies(count: int, like: Tensor) -> Tensor:
 
 
 def _total(copies: Tensor, like: Tensor) -> Tensor:
-    return copies.sum(0) if copies.ndim > like.ndim else copies
+    return torch.sum(copies, 0, out=_empty(*like.shape)) if copies.ndim > like.ndim else copies
 
 
 def _readable(tensor: Tensor) -> Tensor:

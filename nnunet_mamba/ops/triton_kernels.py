@@ -263,4 +263,5 @@ def retreat(
     rest = d_parameters + STATE * channels
     _add(rest + c, dD)
     _add(rest + channels + c, d_bias)
-    _add(_rows(rest + 2 * channels, channels, c, RANKS), d_weight, r[:, None] < RANK)
+    used = (r[:, None] < RANK) & (c[None, :] < channels)  # in full: Triton 3.6's interpreter misreads a broadcast mask
+    _add(_rows(rest + 2 * channels, channels, c, RANKS), d_weight, used)

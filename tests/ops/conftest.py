@@ -3,7 +3,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
-from ops.scan_checks import run_on
+from ops.scan_checks import mend_interpreter, run_on
 
 from nnunet_mamba.ops import backends
 
@@ -23,7 +23,7 @@ def interpreter():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", "1")
             patch.setenv(backends.VARIABLE, "triton")
-            pool.submit(int).result()
+            pool.submit(mend_interpreter).result()
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 

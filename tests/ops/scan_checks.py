@@ -7,6 +7,19 @@ from nnunet_mamba.ops.examples import output_and_gradients
 from nnunet_mamba.ops.layout import Operands
 
 
+def mend_interpreter():
+    """Triton 3.6's interpreter takes a loop's bound by int(array), which today's NumPy refuses."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+
+
 def run_on(device, function, inputs, dy):
     results = function({name: tensor.to(device) for name, tensor in inputs.items()}, dy.to(device))
     return {name: value.cpu() if torch.is_tensor(value) else value for name, value in results.items()}

@@ -138,7 +138,10 @@ def test_a_damaged_record_or_no_place_for_one_means_checking_again(fake_card, mo
 
 def test_the_real_check_passes_the_real_kernels_in_the_interpreter(fake_card, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    checks = fake_card("from nnunet_mamba.ops import examples\nexamples.CHECKED_ON_A_CARD[:] = [(1, (2, 2), 16, 8)]")
+    checks = fake_card(
+        "from ops.scan_checks import mend_interpreter; mend_interpreter()\n"
+        "from nnunet_mamba.ops import examples; examples.CHECKED_ON_A_CARD[:] = [(1, (2, 2), 16, 8)]"
+    )
     assert (verdict.card_fault(CPU), checks()) == (None, 1)
 
 

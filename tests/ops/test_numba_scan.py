@@ -110,6 +110,7 @@ def test_a_read_only_install_without_triton_scans_and_so_does_a_forked_worker(tm
     paths = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[1])])
     environment = os.environ | dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
     environment |= {"PYTHONPATH": paths, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    environment["NUMBA_OPT"] = "0"  # compiles sooner
     command = [sys.executable, "-P", "-c", BARE_MACHINE]
     run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert run.stdout.splitlines() == [f"{package / 'ops' / 'examples.py'} numba 2", "worker"], run.stderr

@@ -1,6 +1,6 @@
 """The exception for mistakes that a user can mend."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -21,3 +21,9 @@ def plain_errors() -> Iterator[None]:
         raise
     except (UserError, OSError) as error:
         raise _FatalUserError(f"error: {error}") from error
+
+
+def listing(items: Iterable[object], most: int = 10) -> str:
+    """Names for a message."""
+    texts = list(map(str, items))
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")

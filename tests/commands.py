@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 
-PATIENCE = 300  # seconds
+_POLL, _POLLS = 0.02, 15_000  # five minutes, in which a suspended machine's time does not count
 
 _context = multiprocessing.get_context("forkserver")
 
@@ -48,10 +48,7 @@ class Command:
 
     @property
     def status(self):
-        self.process.join(PATIENCE)
-        if self.process.exitcode is None:
-            self.signal_group(signal.SIGKILL)
-            raise TimeoutError(self.output)
+        self._wait_until(lambda: not self.process.is_alive())
         return self.process.exitcode
 
     def succeeds(self):
@@ -66,11 +63,17 @@ class Command:
         return message
 
     def wait_for(self, text):
-        deadline = time.monotonic() + PATIENCE
-        while text not in self.output:
-            assert self.process.is_alive() and time.monotonic() < deadline, self.output
-            time.sleep(0.02)
+        self._wait_until(lambda: text in self.output or not self.process.is_alive())
+        assert text in self.output
         return self
+
+    def _wait_until(self, condition):
+        for _ in range(_POLLS):
+            if condition():
+                return
+            time.sleep(_POLL)
+        self.signal_group(signal.SIGKILL)
+        raise TimeoutError(self.output)
 
     def signal_group(self, number):
         with suppress(ProcessLookupError):

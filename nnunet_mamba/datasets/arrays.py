@@ -10,8 +10,7 @@ import numpy as np
 
 from nnunet_mamba.datasets.labels import checked_labels
 from nnunet_mamba.datasets.source import SourceFile
-from nnunet_mamba.datasets.summary import listed
-from nnunet_mamba.errors import UserError
+from nnunet_mamba.errors import UserError, listing
 
 type Pieces = dict[int | None, SourceFile]  # by slice number; None is the whole volume
 
@@ -30,7 +29,7 @@ def in_order(pieces: Pieces, slices: int, first: int) -> list[SourceFile]:
         return [pieces[None]]
     numbers = range(first, first + slices)
     if missing := [number for number in numbers if number not in pieces]:
-        raise UserError(f"The scan of {next(iter(pieces.values()))} has {slices} slices. Missing: {listed(missing)}.")
+        raise UserError(f"The scan of {next(iter(pieces.values()))} has {slices} slices. Missing: {listing(missing)}.")
     if extra := [file for number, file in pieces.items() if number not in numbers]:
         raise UserError(f"{extra[0]} lies beyond its scan, which has {slices} slices.")
     return [pieces[number] for number in numbers]
@@ -59,7 +58,7 @@ def _read(file: SourceFile, shape: tuple[int, ...]) -> list[np.ndarray]:
                 arrays = []
                 for key in ("image", "label"):
                     if key not in content:
-                        raise UserError(f"{file} has no `{key}`, only {listed(content)}.")
+                        raise UserError(f"{file} has no `{key}`, only {listing(content)}.")
                     if (array := content[key]).shape != shape:
                         raise UserError(
                             f"{file}: `{key}` has the shape {array.shape}, but this scan's is {shape}. "

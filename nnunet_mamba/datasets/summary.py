@@ -4,23 +4,17 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from nnunet_mamba.datasets.folds import FOLDS
+from nnunet_mamba.errors import listing
 from nnunet_mamba.io.folders import dataset_number
 from nnunet_mamba.io.json_files import read_json
 
 CONTACT_SHEET = "contact_sheet.png"
-_MOST_LISTED = 20
-
-
-def listed(items: Iterable[object]) -> str:
-    names = [str(item) for item in items]
-    rest = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def note(heading: str, items: Iterable[object]) -> list[str]:
     """One line for the summary, or none if there is nothing to list."""
     items = list(items)
-    return [f"{heading} ({len(items)}): {listed(items)}"] if items else []
+    return [f"{heading} ({len(items)}): {listing(items)}"] if items else []
 
 
 def summarise(folder: Path) -> str:

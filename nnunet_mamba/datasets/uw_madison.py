@@ -15,9 +15,9 @@ from nnunet_mamba.datasets.labels import counts_by_slice, looked_up
 from nnunet_mamba.datasets.published import UW_MADISON_BAD_SCANS, UW_MADISON_SCANS
 from nnunet_mamba.datasets.run_lengths import ORGANS, Masks, decode_runs, read_masks
 from nnunet_mamba.datasets.source import Source, SourceFile, open_source
-from nnunet_mamba.datasets.summary import listed, note
+from nnunet_mamba.datasets.summary import note
 from nnunet_mamba.datasets.writer import Output, write_dataset
-from nnunet_mamba.errors import UserError
+from nnunet_mamba.errors import UserError, listing
 
 _SLICE_DISTANCE = 3.0  # mm; no file says so
 _MAX_SIDE = 4096
@@ -124,7 +124,7 @@ def _check_complete(name: str, slices: dict[int, _Slice], masks: Masks, table: S
     folder = Path(next(iter(slices.values())).file.path).parent
     in_table = {number for number, _ in masks}
     if missing := sorted({*in_table, *range(1, max(slices))} - slices.keys()):
-        raise UserError(f"{folder} lacks slices. Missing: {listed(missing)}.")
+        raise UserError(f"{folder} lacks slices. Missing: {listing(missing)}.")
     if not masks:
         raise UserError(f"{table} has no row for {name}. Restore its rows, or remove {folder.parent}.")
     if every_row and (lost := set(product(slices, ORGANS)) - masks.keys()):

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnunet_mamba.errors import UserError
-from nnunet_mamba.evaluation.labels import listing
+from nnunet_mamba.errors import UserError, listing
 from nnunet_mamba.evaluation.masks import ENDINGS, PICTURES
 from nnunet_mamba.io.json_files import read_json
 

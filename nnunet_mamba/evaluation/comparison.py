@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnunet_mamba.errors import UserError
-from nnunet_mamba.evaluation.labels import label_key, listing
+from nnunet_mamba.errors import UserError, listing
+from nnunet_mamba.evaluation.labels import label_key
 from nnunet_mamba.evaluation.metrics import METRICS, Label
 from nnunet_mamba.evaluation.patients import Patients, assign_patients
 from nnunet_mamba.evaluation.results import Result, figure, interval, plain_fields

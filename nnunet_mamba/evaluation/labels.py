@@ -1,6 +1,5 @@
 """Which labels and regions a dataset has, and their names."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -58,9 +57,3 @@ def parse_label(value: Any) -> Label:
 
 def label_key(label: Label) -> str:
     return "+".join(map(str, members(label)))
-
-
-def listing(items: Iterable[object], most: int = 10) -> str:
-    """Names for a message."""
-    texts = list(map(str, items))
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")

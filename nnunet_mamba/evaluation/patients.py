@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping
 from itertools import dropwhile
 from pathlib import Path
 
-from nnunet_mamba.errors import UserError
-from nnunet_mamba.evaluation.labels import listing
+from nnunet_mamba.errors import UserError, listing
 from nnunet_mamba.io.json_files import read_json
 
 type Patients = Mapping[str, str] | Path | str

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from nnunet_mamba.errors import UserError
+from nnunet_mamba.errors import UserError, listing
 from nnunet_mamba.evaluation.cases import Case, find_images, select_cases
-from nnunet_mamba.evaluation.labels import Dataset, listing, parse_label, read_dataset
+from nnunet_mamba.evaluation.labels import Dataset, parse_label, read_dataset
 from nnunet_mamba.evaluation.masks import Volume, parallel_cases, read_pair
 from nnunet_mamba.evaluation.metrics import DEFAULT_TOLERANCE, Label, members, score_masks
 from nnunet_mamba.evaluation.patients import Patients, assign_patients

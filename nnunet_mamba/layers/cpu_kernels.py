@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -86,7 +87,7 @@ class _Depthwise(torch.autograd.Function):
             for first in range(0, columns, 3):
                 width = min(3, columns - first)
                 window = padded[:, z : z + dy.shape[1], :, first : first + dy.shape[3] + width - 1]
-                result[:, :, z, :, first : first + width] = nn.grad.conv2d_weight(
+                result[:, :, z, :, first : first + width] = conv2d_weight(
                     as_slices(window), (channels, 1, rows, width), as_slices(dy), 1, (rows // 2, 0), groups=channels
                 )
         return _depthwise(gradient, weight.flip(list(range(2, weight.ndim)))), result.view_as(weight)

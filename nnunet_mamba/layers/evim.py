@@ -3,7 +3,6 @@
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nnunet_mamba.layers.float32 import full_precision, widen
@@ -30,7 +29,7 @@ class HSMSSD(nn.Module):
         self.to_gated = nn.Linear(channels, 2 * channels, bias=False)
         self.from_gated = nn.Linear(channels, channels, bias=False)
         self.skip = nn.Parameter(torch.ones(()))  # d
-        self.gate = {"sigmoid": torch.sigmoid, "silu": F.silu}[gate]
+        self.gate = {"sigmoid": nn.Sigmoid, "silu": nn.SiLU}[gate]()
 
     def forward(self, x: Tensor) -> Tensor:
         write, read, step = widen(self.coefficients(x)).flatten(2).chunk(3, dim=1)  # B, C, Δ: (batch, N, L)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -40,11 +40,11 @@ class Level:
         return tuple(extent // 2 for extent in self.window(size))
 
     def conv(self, inputs: int, outputs: int, size: int = 1, *, strided: bool = False, bias: bool = False) -> nn.Module:
-        conv = VolumeConv if self.dimensions == 3 and size > 1 else getattr(nn, f"Conv{self.dimensions}d")
+        conv: Any = VolumeConv if self.dimensions == 3 and size > 1 else getattr(nn, f"Conv{self.dimensions}d")
         return conv(inputs, outputs, self.window(size), self.stride if strided else 1, self.margin(size), bias=bias)
 
     def depthwise(self, channels: int, size: int = 3, *, bias: bool = False) -> nn.Module:
-        conv = {1: nn.Conv1d, 2: WideDepthwise2d if size > 3 else nn.Conv2d, 3: WideDepthwise3d}[self.dimensions]
+        conv: Any = (nn.Conv1d, WideDepthwise2d if size > 3 else nn.Conv2d, WideDepthwise3d)[self.dimensions - 1]
         return conv(channels, channels, self.window(size), padding=self.margin(size), groups=channels, bias=bias)
 
     def normalization(self, channels: int) -> nn.Module:

@@ -39,7 +39,7 @@ class EViMNet(nn.Module):
         super().__init__()
         self.options = options = EViMOptions.of_size(size, **chosen)
         levels = plan_levels(patch_size, 4, strides, kernel_sizes, options.norm)
-        widths, dimensions = options.encoder_widths, len(patch_size)
+        widths, dimensions = list(options.encoder_widths), len(patch_size)
 
         if options.encoder == "r50":
             self.encoder = encoders.r50(levels, in_channels, widths, options.encoder_depths)

@@ -15,7 +15,7 @@ type Network = Literal["evim", "csmunet"]
 type Share = Annotated[float, Field(ge=0, le=1)]
 
 OPTIONS: dict[str, Any] = {"evim": EViMOptions, "csmunet": CSMUNetOptions}
-TRAINERS = {"evim": "nnUNetTrainerEViM", "csmunet": "nnUNetTrainerCSMUNet"}
+TRAINERS: dict[Network, str] = {"evim": "nnUNetTrainerEViM", "csmunet": "nnUNetTrainerCSMUNet"}
 
 # Where a network's or a size's recipe differs from the defaults below, which are the hybrid paper's.
 _CSMUNET_RECIPE = {

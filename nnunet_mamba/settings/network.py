@@ -17,8 +17,9 @@ def build_network(
         raise UserError(
             f"patch_size is {list(patch_size)}, but this configuration is {len(configuration['spacing'])}D."
         )
+    kind = EViMNet if settings.network == "evim" else CSMUNet
     try:
-        return {"evim": EViMNet, "csmunet": CSMUNet}[settings.network](
+        return kind(
             in_channels,
             num_classes,
             patch_size,

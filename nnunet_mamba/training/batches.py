@@ -48,6 +48,7 @@ class BatchStream:
         self, batches: SeededBatches, first: int, workers: int, *, pin_memory: bool, stopping: Callable[[], bool]
     ) -> None:
         self.batches, self.indices, self.stopping = batches, itertools.count(first), stopping
+        self.generator = batches.loader  # nnU-Net records its transforms in debug.json
         self.prefetched: Iterator[dict[str, Any]] | None = None
         if workers:
             # Not fork: a forked child aborts in numba's threads. Preloading lets the workers share the imports.

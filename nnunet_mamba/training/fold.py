@@ -17,7 +17,7 @@ FINAL, LATEST, BEST = CHECKPOINTS = ("checkpoint_final.pth", "checkpoint_latest.
 
 def _lock(path: Path) -> FileLock:
     """The operating system holds it, so it ends with its process, however that ends."""
-    return FileLock(path, is_singleton=True, thread_local=False)  # type: ignore[return-value]
+    return FileLock(path, is_singleton=True, thread_local=False)
 
 
 class Fold:

@@ -92,7 +92,7 @@ def differences(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def _flat(block: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in block.items():
         flat |= {f"{key}.{inner}": item for inner, item in value.items()} if isinstance(value, dict) else {key: value}
     return flat

@@ -38,7 +38,8 @@ def configure(
     dataset_json, number, fold = read_json(folder / "dataset.json"), dataset_number(folder), _published_fold(folder)
     claims = claims_on_data(folder)
 
-    trainings, unprepared = [], {}
+    trainings: list[Command] = []
+    unprepared: dict[str, str] = {}
     for name in sorted(additions, key=lambda name: _depth(plans, name)):  # a child may inherit its parent's data
         try:
             identifier = _assign_data(plans, name, claims)
@@ -89,7 +90,7 @@ def _depth(plans: dict, name: str) -> int:
 
 
 def _assign_data(plans: dict, name: str, claims: dict[str, dict]) -> str:
-    """A configuration that preprocesses differently gets a folder of its own, or preprocessing would replace another's."""
+    """A configuration that preprocesses differently gets its own folder, or it would replace another's data."""
     own, configuration = plans["configurations"][name], resolved(plans, name)
     identifier, making = configuration["data_identifier"], preprocessing_of(plans, configuration)
     if claims.get(identifier, making) != making:

@@ -56,7 +56,7 @@ def demo(folder: Path, acdc: Path | None = None) -> dict[str, Result]:
         shared = "-tr", trainer, "-device", "cuda" if torch.cuda.is_available() else "cpu"
         model, predictions = ("-d", number, "-c", _CONFIGURATION, "-f", fold), held_out.with_name(trainer)
         _run(folder, "nnUNetv2_train", number, _CONFIGURATION, fold, *shared)
-        _run(folder, "nnUNetv2_predict", "-i", held_out, "-o", predictions, *model, *shared, "-npp", 1, "-nps", 1)
+        _run(folder, "nnUNetv2_predict", "-i", held_out, "-o", predictions, *model, *shared, "-npp", 0, "-nps", 0)
         results[trainer] = evaluate(
             dataset / "labelsTr", predictions, predictions / "evaluation", images=held_out, cases=splits[fold]["val"]
         )

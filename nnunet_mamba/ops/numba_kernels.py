@@ -175,14 +175,14 @@ def _work(pointer: Any) -> None:
         task, channel_group = divmod(task, job.channel_groups)
         sample, direction_group = divmod(task, job.direction_groups)
         first, end = _share(job.directions, job.direction_groups, direction_group)
-        blocks = _share(job.channels // LANES, job.channel_groups, channel_group)
+        low, high = _share(job.channels // LANES, job.channel_groups, channel_group)
         copies = (
             _copy(job.result, job, direction_group, job.channels),
             _copy(job.d_coefficients, job, channel_group, job.directions * (job.rank + 2 * job.state)),
             _copy(job.d_modulation, job, direction_group * job.channel_groups + channel_group, 2),
         )
         for direction in range(first, end):
-            _sweep(job, w, Sweep(sample, direction, segment, *blocks, direction > first, *copies), lists)
+            _sweep(job, w, Sweep(sample, direction, segment, low, high, direction > first, *copies), lists)
         task = take_ticket(pointer, 1)
 
 

@@ -38,7 +38,7 @@ CONTENDERS = {
 
 
 def run_measured(command: list[str], results: Path) -> tuple[float, int]:
-    """Seconds, and the most resident bytes that the command's processes held at once."""
+    """Seconds, and the most resident bytes of all its processes: an upper bound, as shared pages count in each."""
     with tempfile.TemporaryFile("w+") as log:
         start, peak = time.perf_counter(), 0
         process = psutil.Popen(command, env=os.environ | {"nnUNet_results": str(results)}, stdout=log, stderr=log)

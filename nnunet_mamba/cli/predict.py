@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from nnunet_mamba.allocator import keep_freed_memory
 from nnunet_mamba.errors import UserError
 from nnunet_mamba.io.folders import dataset_folder
 
@@ -60,6 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
             float32=arguments.float32,
             sum_on_device=not arguments.not_on_device,
         )
+    if predictor.ensemble.device.type == "cpu":
+        keep_freed_memory()  # it changes the whole process, so the Python interface leaves it to its caller
     print(f"Predicting with {folder.name}: {predictor.ensemble}", flush=True)
     job = FolderJob(
         arguments.i,

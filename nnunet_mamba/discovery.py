@@ -19,7 +19,7 @@ MODULE = "_nnunet_mamba"
 
 # Folder under nnunetv2 -> pattern of a class name -> the module that has it.
 PROVIDED = {
-    os.sep.join(["training", "nnUNetTrainer"]): {
+    f"training{os.sep}nnUNetTrainer": {
         r"nnUNetTrainer(EViM|CSMUNet)(_1epoch|_[1-9]\d*epochs)?": "nnunet_mamba.training.trainers",
     },
     "experiment_planning": {"(EViM|CSMUNet)Planner": "nnunet_mamba.planning.planners"},
@@ -80,7 +80,7 @@ class _Finder:
 
 def _path_hook(path: str) -> _Finder:
     for folder, provided in PROVIDED.items():
-        if path.endswith(os.sep.join(["", "nnunetv2", folder])):
+        if path.endswith(f"{os.sep}nnunetv2{os.sep}{folder}"):
             for hook in sys.path_hooks:
                 if hook is not _path_hook:
                     try:

@@ -11,8 +11,7 @@ def run(arguments: argparse.Namespace) -> None:
     from nnunet_mamba.workflows.demo import demo
 
     results = demo(arguments.output, arguments.data)
-    print(
-        f"\nHeld-out Dice on {'ACDC' if arguments.data else 'a synthetic phantom, which says nothing about real scans'}:"
-    )
+    data = "ACDC" if arguments.data else "a synthetic phantom, which says nothing about real scans"
+    print(f"\nHeld-out Dice on {data}:")
     for trainer, result in results.items():
         print(f"  {trainer:21} {result.mean_dice:.3f}   report: {result.report}")

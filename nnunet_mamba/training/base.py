@@ -46,7 +46,10 @@ class MambaTrainer(ConfiguredTrainer):
                 self.on_train_start()
                 self._run_epochs()
                 self.on_train_end()
-        except torch.OutOfMemoryError as error:
+        except (MemoryError, RuntimeError) as error:
+            # Under a batch job's limit on a CPU, torch raises a plain RuntimeError.
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate" not in str(error):
+                raise
             raise UserError(too_little_memory(self.settings, f"more memory than {self.device} has free")) from error
         finally:
             for stream in filter(None, (self.dataloader_train, self.dataloader_val)):

@@ -17,6 +17,7 @@ from nnunet_mamba.settings import Network, Settings
 from nnunet_mamba.settings.mirroring import left_right_pairs
 
 _GENEROUS_BYTES_PER_VOXEL = 20_000  # several times what either network needs at the paper's size
+_RESIDENT = 1.3  # on a CPU, the heap holds gaps and oneDNN's scratch space beside the tensors
 
 
 def wanted_settings(network: Network, chosen: dict[str, Any], dataset_json: dict, source: Path) -> Settings:
@@ -56,7 +57,7 @@ def fitted_settings(
     )
     settings = fit(settings, manager.configuration, memory, ranks)
     assert settings.batch_size and settings.patch_size
-    if (needed := memory.peak(math.ceil(settings.batch_size / ranks), settings.patch_size)) > free:
+    if (needed := _RESIDENT * memory.peak(math.ceil(settings.batch_size / ranks), settings.patch_size)) > free:
         raise UserError(too_little_memory(settings, f"about {needed / GB:.1f} GB, and {free / GB:.1f} GB are free"))
     return settings
 

@@ -40,7 +40,11 @@ def card_runs_out_of_memory():
     base.MambaTrainer.train_step = train_step
 
 
-@pytest.mark.parametrize("fault", [little_free_memory, card_runs_out_of_memory])
+def cpu_runs_out_of_memory():
+    base.MambaTrainer.train_step = lambda *_: torch.empty(2**55)
+
+
+@pytest.mark.parametrize("fault", [little_free_memory, card_runs_out_of_memory, cpu_runs_out_of_memory])
 def test_too_little_memory(workspace, fault):
     assert "lower memory_gb" in workspace.train(fault=fault).is_refused()
 

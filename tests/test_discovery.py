@@ -16,6 +16,7 @@ import sys
 print(find("nnUNetTrainer_5epochs").__name__, "nnunet_mamba" in sys.modules)
 print(find("nnUNetTrainerEViM_7epochs").overrides["epochs"], sys.modules["nnunet_mamba"].__file__)
 """
+SCAN = "import torch, nnunet_mamba.ops as ops; x = torch.ones(1, 1, 1); ops.selective_scan(x, x, -x[0], x, x)"
 # What a torch older than 2.16 has, and timm needs.
 OLDER_TORCH = "import torch; vars(torch.jit).setdefault('interface', lambda cls: cls)\n"
 
@@ -51,13 +52,14 @@ def install(python, wheel):
     pip(python, "install", "--no-deps", "--no-index", "--no-compile", "-I", "--ignore-requires-python", wheel)
 
 
-def test_nnunet_finds_the_trainers_and_uninstalling_leaves_nothing(wheel, environment):
+def test_nnunet_finds_the_trainers_and_uninstalling_leaves_nothing(wheel, environment, tmp_path):
     python, packages = environment
     install(python, wheel)
     *_, stock, ours = run(python, "-P", "-c", SEARCH).splitlines()
     assert stock == "nnUNetTrainer_5epochs False"
     assert ours == f"7 {packages / 'nnunet_mamba' / '__init__.py'}"
     assert (packages / "nnunet_mamba" / "plans" / "evim_acdc.json").exists()
+    run(python, "-P", "-c", SCAN, XDG_CACHE_HOME=str(tmp_path / "cache"), NUMBA_OPT="0")  # it caches its kernel
     pip(python, "uninstall", "-y", "nnunet-mamba")
     assert [path.name for path in packages.rglob("*") if path.is_file()] == ["dependencies.pth"]
 

@@ -5,16 +5,18 @@ to the same place: where several contribute to a sum, each has its own copy of i
 """
 
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numba
 import numpy as np
+from numba.core import config
 
 from nnunet_mamba.ops import numba_chunk as arithmetic
 from nnunet_mamba.ops import numba_traffic as traffic
+from nnunet_mamba.ops.caches import cache_folder, source_digest
 from nnunet_mamba.ops.layout import CHUNK, LANES
 from nnunet_mamba.ops.numba_chunk import Workspace, inlined
 from nnunet_mamba.ops.simd import FLOAT_BYTES, ROW_BYTES, ROWS, prefetch, row, store, take_ticket, tile
-from nnunet_mamba.ops.sources import source_digest
 
 # numba optimises a function again inside each caller, so large ones are merged into theirs before compilation.
 _merged = numba.njit(inline="always")
@@ -191,6 +193,7 @@ def compile_worker() -> Any:
     # numba's cache watches only this file, but it files a function under its name.
     _work.__qualname__ = f"_work_{source_digest('layout.py', 'simd.py', 'numba_*.py')}"
     try:
-        return numba.cfunc("void(voidptr)", cache=True, error_model="numpy")(_work)
+        with mock.patch.object(config, "CACHE_DIR", config.CACHE_DIR or str(cache_folder())):
+            return numba.cfunc("void(voidptr)", cache=True, error_model="numpy")(_work)
     except (RuntimeError, OSError):  # neither the package nor the user's cache folder can be written
         return numba.cfunc("void(voidptr)", error_model="numpy")(_work)

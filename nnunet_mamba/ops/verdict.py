@@ -8,12 +8,11 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import torch
 from filelock import FileLock
 
-from nnunet_mamba.ops.sources import source_digest
+from nnunet_mamba.ops.caches import cache_folder, source_digest
 
 AGREES = "The kernels agree with the torch version."
 DISAGREES = "they disagree with the torch version"
@@ -22,7 +21,7 @@ TIMEOUT_SECONDS = 300
 
 def card_fault(device: torch.device) -> str | None:
     """Why the kernels must not run on this card, or None."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nnunet-mamba"
+    folder = cache_folder()
     record = folder / f"scan-{_fingerprint(device)}.txt"
     with ExitStack() as stack:
         verdict = ""

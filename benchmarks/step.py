@@ -4,7 +4,6 @@ The peer has nnU-Net's default precision and step, torch's own layers and optimi
 """
 
 import argparse
-import itertools
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -29,17 +28,25 @@ CLASSES = 9
 
 
 class Workload(NamedTuple):
+    network: Network
     size: str
     batch: int
     patch: tuple[int, ...]
 
     def __str__(self) -> str:
-        return f"{self.size}, {self.batch} × {'·'.join(map(str, self.patch))}"
+        return f"{self.network}, {self.size}, {self.batch} × {'·'.join(map(str, self.patch))}"
 
 
 WORKLOADS = {
-    "cpu": [Workload("small", 8, (128, 128)), Workload("small", 2, (16, 64, 80)), Workload("paper", 2, (224, 224))],
-    "cuda": [Workload("paper", 12, (224, 224))],
+    "cpu": [
+        Workload("evim", "small", 8, (128, 128)),
+        Workload("evim", "small", 2, (16, 64, 80)),
+        Workload("evim", "paper", 2, (224, 224)),
+        Workload("csmunet", "small", 8, (128, 128)),
+        Workload("csmunet", "small", 2, (16, 64, 80)),
+        Workload("csmunet", "paper", 2, (128, 128)),  # at 224², the peer takes too long
+    ],
+    "cuda": [Workload("evim", "paper", 12, (224, 224)), Workload("csmunet", "paper", 4, (256, 256))],
 }
 
 
@@ -80,11 +87,11 @@ def plain_step(network: nn.Module, settings: Settings, device: torch.device) -> 
     return step
 
 
-def measure(name: Network, workload: Workload, device: torch.device, contender: str) -> Result:
+def measure(workload: Workload, device: torch.device, contender: str) -> Result:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    settings = Settings.resolve(name, {"size": workload.size})
-    kind = {"evim": EViMNet, "csmunet": CSMUNet}[name]
+    settings = Settings.resolve(workload.network, {"size": workload.size})
+    kind = {"evim": EViMNet, "csmunet": CSMUNet}[workload.network]
     network = kind(1, CLASSES, workload.patch, settings.size, deep_supervision=True).to(device)
     image = torch.randn(workload.batch, 1, *workload.patch).to(device)
     target = torch.randint(CLASSES, image.shape, dtype=torch.int16).to(device)
@@ -114,23 +121,23 @@ def measure(name: Network, workload: Workload, device: torch.device, contender: 
 def race(device: torch.device, workloads: list[Workload]) -> None:
     contenders = ["plain", "ours"] + (["ours in float32"] if device.type == "cpu" and autocast_dtype(device) else [])
     print(f"Training step on {hardware(device)}; the peer scans with {best_peer(device)[0]}")
-    print(f"| Network | Size, batch × patch | {' | '.join(contenders)} |\n{'|---' * (2 + len(contenders))}|")
+    print(f"| Network, size, batch × patch | {' | '.join(contenders)} |\n{'|---' * (1 + len(contenders))}|")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["__main__", "torch._dynamo"])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for name, workload in itertools.product(("evim", "csmunet"), workloads):
-            plain, *ours = (pool.submit(measure, name, workload, device, each).result() for each in contenders)
+        for workload in workloads:
+            plain, *ours = (pool.submit(measure, workload, device, each).result() for each in contenders)
             if any(abs(result.first_loss / plain.first_loss - 1) > 0.02 for result in ours):
-                raise SystemExit(f"The losses disagree for {name}, {workload}: {plain}, {ours}")
+                raise SystemExit(f"The losses disagree for {workload}: {plain}, {ours}")
             cells = [f"{result.seconds:.3f} s, {result.peak / 2**30:.2f} GB" for result in (plain, *ours)]
             cells[1:] = [f"{cell}: {plain.seconds / r.seconds:.1f}×" for cell, r in zip(cells[1:], ours, strict=True)]
-            print(f"| {name} | {workload} | {' | '.join(cells)} |", flush=True)
+            print(f"| {workload} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=WORKLOADS, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--size", choices=["small", "paper"], help="only this size")
+    parser.add_argument("--only", default="", help='such as "evim" or "csmunet, paper"')
     arguments = parser.parse_args()
-    chosen = [workload for workload in WORKLOADS[arguments.device] if arguments.size in (None, workload.size)]
+    chosen = [workload for workload in WORKLOADS[arguments.device] if arguments.only in str(workload)]
     race(torch.device(arguments.device), chosen)

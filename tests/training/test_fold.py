@@ -7,16 +7,17 @@ from workspace import contents, edit_json, read_json, same_weights
 def test_a_new_training_sets_the_earlier_run_aside_and_validation_moves_nothing(workspace):
     fold = workspace.model() / "fold_0"
     workspace.train().succeeds()
+    (log,) = fold.glob("training_log*")
     workspace.train("--val").succeeds()
     assert not (fold / "previous").exists()
-    earlier, logs = contents(fold), {path.name for path in fold.glob("training_log*")}
+    earlier = contents(fold)
 
     workspace.configure(learning_rate=0.001)
     output = workspace.train().succeeds()
     (moved,) = (fold / "previous").iterdir()
     assert str(moved) in output
     assert earlier.items() <= contents(moved).items()
-    assert logs == {path.name for path in moved.glob("training_log*")}
+    assert (moved / log.name).exists()
     assert read_json(moved / "plans.json")["configurations"]["quick"]["nnunet_mamba"]["learning_rate"] == 0.003
 
 

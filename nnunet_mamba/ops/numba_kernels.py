@@ -193,7 +193,7 @@ def compile_worker() -> Any:
     # numba's cache watches only this file, but it files a function under its name.
     _work.__qualname__ = f"_work_{source_digest('layout.py', 'simd.py', 'numba_*.py')}"
     try:
-        with mock.patch.object(config, "CACHE_DIR", config.CACHE_DIR or str(cache_folder())):
+        with mock.patch.object(config, "CACHE_DIR", vars(config)["CACHE_DIR"] or str(cache_folder())):
             return numba.cfunc("void(voidptr)", cache=True, error_model="numpy")(_work)
     except (RuntimeError, OSError):  # neither the package nor the user's cache folder can be written
         return numba.cfunc("void(voidptr)", error_model="numpy")(_work)

@@ -41,7 +41,10 @@ class BranchAllocation(nn.Module):
 
 
 class BASM(nn.Module):
-    """Fuses a skip with the decoder's features on the same grid. Returns the result and the foreground logits."""
+    """Fuses a skip with the decoder's features on the same grid.
+
+    Returns the result, and logits for a loss: those of P_fg, and in a second channel those of P_b if there is one.
+    """
 
     def __init__(self, level: Level, channels: int, decoded: int, scan: nn.Module | None, *, allocate: bool) -> None:
         super().__init__()
@@ -59,6 +62,11 @@ class BASM(nn.Module):
         local = self.sasf(x, guidance)
         if self.mamba is None:
             return x + local, foreground
-        scanned, local = self.mamba(x.movedim(1, -1), guidance), local.movedim(1, -1)
+        boundary = None
+        if modulation := self.mamba.scan.modulation:
+            boundary = modulation.posterior(guidance, local)
+            # P_b is 0 and 1 at its ends, so its logits are those of a slightly narrower range.
+            foreground = torch.cat([foreground, (0.005 + 0.99 * boundary).logit()], dim=1)
+        scanned, local = self.mamba(x.movedim(1, -1), boundary), local.movedim(1, -1)
         share = self.allocation(scanned, local, guidance.movedim(1, -1)) if self.allocation else 0.5
         return x + local.lerp(scanned, share).movedim(-1, 1), foreground

@@ -71,23 +71,34 @@ def soft_distance(level: Level, mask: Tensor) -> Tensor:
 
 
 class BoundaryPosterior(nn.Module):
-    """Eq. 4: P_b ∝ exp(−α·distance to the contour of M > τ) · σ(Q·K / γ), scaled to a maximum of 1 in each sample."""
+    """Eq. 4: P_b ∝ exp(−α·distance to the contour of M > τ) · σ(Q·K / γ), scaled to a maximum of 1 in each sample.
 
-    def __init__(self, level: Level) -> None:
+    K comes from the first factor, and Q from M and from `features` more channels.
+    """
+
+    def __init__(self, level: Level, features: int = 0) -> None:
         super().__init__()
         self.level = level
         self.threshold_logit = nn.Parameter(torch.zeros(()))  # τ
         self.log_falloff = positive(1)  # α
         self.log_temperature = positive(4)  # γ
-        self.query, self.key = (nn.Sequential(nn.Linear(1, 16), nn.GELU(), nn.Linear(16, 16)) for _ in range(2))
+        self.features = features
+        self.query, self.key = (
+            nn.Sequential(nn.Linear(inputs, 16), nn.GELU(), nn.Linear(16, 16)) for inputs in (1 + features, 1)
+        )
 
-    def forward(self, guidance: Tensor) -> Tensor:
+    def likelihood(self, evidence: Tensor, prior: Tensor) -> Tensor:
+        """ℓ, the second factor."""
+        agreement = torch.linalg.vecdot(self.query(evidence.movedim(1, -1))[:, None], self.key(prior[..., None]))
+        return (agreement / self.log_temperature.exp()).sigmoid()
+
+    def forward(self, guidance: Tensor, x: Tensor) -> Tensor:
         grid = tuple(range(2, guidance.ndim))
         with full_precision(guidance):
             low, high = guidance.amin(grid, keepdim=True), guidance.amax(grid, keepdim=True)
             mask = (((guidance - low) / (high - low + EPSILON) - self.threshold_logit.sigmoid()) / 0.05).sigmoid()
             contour = self.level.max_pool(mask) + self.level.max_pool(-mask)
             prior = (-self.log_falloff.exp() * soft_distance(self.level, contour)).exp()
-            agreement = torch.linalg.vecdot(self.query(guidance[..., None]), self.key(prior[..., None]))
-            posterior = prior * (agreement / self.log_temperature.exp()).sigmoid()
+            evidence = torch.cat([guidance, widen(x)], dim=1) if self.features else guidance
+            posterior = prior * self.likelihood(evidence, prior)
             return posterior / (posterior.amax(grid, keepdim=True) + EPSILON)

@@ -24,17 +24,20 @@ def log_decay_rates(*shape: int) -> nn.Parameter:
 
 
 class BoundaryModulation(nn.Module):
-    """From the guidance map to the factors of Δ (Eq. 5, 7) and of B (Eq. 6, 8), each (batch, *grid)."""
+    """From the boundary posterior to the factors of Δ (Eq. 5, 7) and of B (Eq. 6, 8), each (batch, *grid)."""
 
-    def __init__(self, level: Level, retention: float, enhancement: float, retained: Retained = "background") -> None:
+    def __init__(
+        self, level: Level, retention: float, enhancement: float, retained: Retained = "background", features: int = 0
+    ) -> None:
         super().__init__()
-        self.posterior = BoundaryPosterior(level)
+        self.posterior = BoundaryPosterior(level, features)
         self.log_retention = positive(retention)  # μ_R
         self.log_enhancement = positive(enhancement)  # μ_E
         self.retained = retained
 
-    def forward(self, guidance: Tensor) -> tuple[Tensor, Tensor]:
-        boundary = self.posterior(guidance)[:, 0]
+    def forward(self, boundary: Tensor) -> tuple[Tensor, Tensor]:
+        """`boundary` is what `self.posterior` gave."""
+        boundary = boundary[:, 0]
         retention = self.log_retention.exp() * (boundary if self.retained == "boundary" else 1 - boundary)
         # Without the floor, μ_R above 1 would make Δ negative and the state would grow.
         return (1 - retention).clamp(min=0.05), 1 + self.log_enhancement.exp() * boundary
@@ -55,8 +58,8 @@ class DirectionalScan(nn.Module):
         self.log_decay = log_decay_rates(self.directions, channels, states)
         self.skip = nn.Parameter(torch.ones(self.directions, channels))  # D
 
-    def forward(self, u: Tensor, guidance: Tensor) -> Tensor:
-        factors = self.modulation(guidance) if self.modulation else ()
+    def forward(self, u: Tensor, boundary: Tensor | None) -> Tensor:
+        factors = self.modulation(boundary) if self.modulation else ()
         coefficients = self.coefficients(u).unflatten(-1, (self.directions, -1))
         return grid_scan(u, coefficients, self.step_weight, self.step_bias, -self.log_decay.exp(), self.skip, *factors)
 
@@ -64,11 +67,13 @@ class DirectionalScan(nn.Module):
 class ConvolutionalScan(nn.Module):
     """The control for DirectionalScan: local, and with about as many parameters."""
 
+    modulation = None
+
     def __init__(self, level: Level, channels: int) -> None:
         super().__init__()
         self.layers = nn.Sequential(level.depthwise(channels, 7), level.conv(channels, channels))
 
-    def forward(self, u: Tensor, guidance: Tensor) -> Tensor:
+    def forward(self, u: Tensor, boundary: None) -> Tensor:
         return self.layers(u.movedim(-1, 1)).movedim(1, -1)
 
 
@@ -85,9 +90,9 @@ class MambaBranch(nn.Module):
         self.output_norm = nn.LayerNorm(channels)
         self.output = nn.Linear(channels, channels, bias=False)
 
-    def forward(self, x: Tensor, guidance: Tensor) -> Tensor:
+    def forward(self, x: Tensor, boundary: Tensor | None) -> Tensor:
         x = self.input_norm(x)
         gate = F.silu(self.to_gate(x))
         u = F.silu(self.filter(self.to_scanned(x).movedim(-1, 1))).movedim(1, -1)
         # The scan's output outgrows fp16, so it is narrowed only after its normalisation.
-        return self.output(self.output_norm(self.scan(u, guidance)).to(gate.dtype) * gate)
+        return self.output(self.output_norm(self.scan(u, boundary)).to(gate.dtype) * gate)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nnunet_mamba.layers.boundary import EPSILON
-from nnunet_mamba.layers.boundary_scan import inverse_softplus, log_decay_rates
+from nnunet_mamba.layers.boundary_scan import inverse_softplus
 from nnunet_mamba.layers.float32 import full_precision, widen
 from nnunet_mamba.layers.level import Level
 
@@ -28,11 +28,13 @@ class ChannelScan(nn.Module):
             raise ValueError(f"CMSA's width, {channels}, must be a multiple of its {groups} groups")
         self.groups = groups
         self.describe = nn.Linear(2, DESCRIPTOR, bias=False)
-        self.embedding = nn.Parameter(0.02 * torch.randn(groups, channels // groups, DESCRIPTOR))
+        self.embedding = nn.Parameter(torch.randn(groups, channels // groups, DESCRIPTOR))
         self.coefficients = nn.Linear(DESCRIPTOR, 1 + 2 * STATES)
         with torch.no_grad():
+            self.coefficients.weight[1:] *= 4  # with B and C any smaller, the skip term would drown the state
             self.coefficients.bias[:1] = inverse_softplus(torch.tensor(0.1))
-        self.log_decay = log_decay_rates(STATES)
+        # At that step, memories of 1 to 40 tokens: the clipping binds on the long ones.
+        self.log_decay = nn.Parameter(torch.linspace(math.log(0.25), math.log(8), STATES))
         self.cap_logit = nn.Parameter(torch.tensor(0.8 / MAX_DECAY).logit())  # Λ = λ·σ(cap_logit)
         self.skip = nn.Parameter(torch.ones(()))  # D
 

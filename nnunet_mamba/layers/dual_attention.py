@@ -1,5 +1,7 @@
 """Dual attention (DA) and its depthwise form (DA+): attention over positions beside attention over channels."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -36,24 +38,35 @@ class PositionAttention(nn.Module):
 
 
 class ChannelAttention(nn.Module):
-    """CAM: f + γ·softmax(−ffᵀ)f, with f shaped (channels, L)."""
+    """CAM: f + γ·softmax(−ffᵀ)f, with f shaped (channels, L).
 
-    def __init__(self) -> None:
+    ffᵀ grows with L, which makes that softmax one-hot. With `cosine`, a learned multiple of the cosines replaces it.
+    """
+
+    def __init__(self, *, cosine: bool) -> None:
         super().__init__()
+        self.log_sharpness = nn.Parameter(torch.tensor(math.log(8))) if cosine else None
         self.gain = nn.Parameter(torch.zeros(()))
+
+    def attention(self, tokens: Tensor) -> Tensor:
+        """From (batch, L, channels) to (batch, channels, channels)."""
+        likeness = tokens.mT @ tokens
+        if self.log_sharpness is not None:
+            scale = (likeness.diagonal(dim1=1, dim2=2) + 1).rsqrt()  # the 1 serves a channel that is blank
+            likeness = likeness * scale[:, None] * (self.log_sharpness.exp() * scale[..., None])
+        return (-likeness).softmax(dim=-1)
 
     def forward(self, x: Tensor) -> Tensor:
         with full_precision(x):
             tokens = widen(x).flatten(2).mT
-            attention = (-(tokens.mT @ tokens)).softmax(dim=-1)
-            attended = tokens @ (self.gain * attention).mT
+            attended = tokens @ (self.gain * self.attention(tokens)).mT
         return x + attended.mT.unflatten(2, x.shape[2:]).to(x.dtype)
 
 
 class DualAttention(nn.Module):
     """`separable` gives DA+, whose cheaper convolutions allow four times the inner width."""
 
-    def __init__(self, level: Level, channels: int, keys: int, *, separable: bool) -> None:
+    def __init__(self, level: Level, channels: int, keys: int, *, separable: bool, cosine: bool = True) -> None:
         super().__init__()
         inner = max(channels // (4 if separable else 16), 16)
 
@@ -63,7 +76,7 @@ class DualAttention(nn.Module):
             return level.conv_norm_relu(inputs, inner, 3)
 
         self.position = nn.Sequential(filtering(channels), PositionAttention(inner, keys), filtering(inner))
-        self.channel = nn.Sequential(filtering(channels), ChannelAttention(), filtering(inner))
+        self.channel = nn.Sequential(filtering(channels), ChannelAttention(cosine=cosine), filtering(inner))
         dropout = getattr(nn, f"Dropout{level.dimensions}d")(0.05)
         self.output = nn.Sequential(dropout, level.conv(inner, channels, bias=True), nn.ReLU(inplace=True))
 

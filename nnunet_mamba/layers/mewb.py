@@ -28,20 +28,25 @@ class InvertedResidual(nn.Module):
 class SpectralFilter(nn.Module):
     """Real FFT over `axes` (1 is the channels; the last named is halved), a complex weight, and the inverse FFT.
 
-    The weight is generated from a table that is resized to the spectrum, so one model serves any input size.
+    The weight is a table that is resized to the spectrum, so one model serves any input size. If `generated`, it then
+    passes through three blocks of convolutions.
     """
 
-    def __init__(self, channels: int, axes: Sequence[int]) -> None:
+    def __init__(self, channels: int, axes: Sequence[int], *, generated: bool = True) -> None:
         super().__init__()
         self.axes = tuple(axes)
         self.grid_axes = tuple(axis for axis in axes if axis != 1)
         level = Level.isotropic(len(self.grid_axes))
         # The leading 2 acts as a batch, and yields the real and imaginary parts.
         self.table = nn.Parameter(1 + 0.1 * torch.randn(2, channels, *[16] * level.dimensions))
-        self.generate = nn.Sequential(
-            InvertedResidual(level, channels, 2 * channels),
-            InvertedResidual(level, 2 * channels, 2 * channels),
-            InvertedResidual(level, 2 * channels, channels),
+        self.generate = (
+            nn.Sequential(
+                InvertedResidual(level, channels, 2 * channels),
+                InvertedResidual(level, 2 * channels, 2 * channels),
+                InvertedResidual(level, 2 * channels, channels),
+            )
+            if generated
+            else nn.Identity()
         )
         self.frozen: dict[tuple[int, ...], Tensor] | None = None
 
@@ -69,7 +74,7 @@ class SpectralFilter(nn.Module):
 class MEWB(nn.Module):
     """Channel quarters are filtered over (channel, W), (channel, H), the whole grid, and locally; then an FFN."""
 
-    def __init__(self, level: Level, channels: int) -> None:
+    def __init__(self, level: Level, channels: int, *, generated: bool = True) -> None:
         super().__init__()
         if channels % 16:
             raise ValueError(f"MEWB needs a width divisible by 16, such as {-(-channels // 16) * 16}, not {channels}")
@@ -77,9 +82,9 @@ class MEWB(nn.Module):
         self.norm = GroupNorm(4, channels)
         self.quarters = nn.ModuleList(
             [
-                SpectralFilter(quarter, (1, width_axis)),
-                SpectralFilter(quarter, (1, width_axis - 1)),
-                SpectralFilter(quarter, range(2, width_axis + 1)),
+                SpectralFilter(quarter, (1, width_axis), generated=generated),
+                SpectralFilter(quarter, (1, width_axis - 1), generated=generated),
+                SpectralFilter(quarter, range(2, width_axis + 1), generated=generated),
                 InvertedResidual(level, quarter, quarter),
             ]
         )

@@ -60,6 +60,18 @@ class SameMaxPool(nn.Module):
         return pool(pad_same(x, self.window, self.stride), self.window, self.stride)
 
 
+class BasicBlock(nn.Module):
+    """ResNet-18's block, which suits widths too narrow for a bottleneck."""
+
+    def __init__(self, level: Level, inputs: int, outputs: int, *, strided: bool) -> None:
+        super().__init__()
+        self.filters = level.conv_norm_relu(inputs, outputs, 3, strided=strided) + level.conv_norm(outputs, outputs, 3)
+        self.shortcut = level.conv_norm(inputs, outputs, strided=True) if strided else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.filters(x) + self.shortcut(x)).relu_()
+
+
 class Bottleneck(nn.Module):
     def __init__(self, level: Level, inputs: int, outputs: int, *, first: bool, strided: bool) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ class DeepSupervision(nn.Module):
     read, and sampled to each output's grid.
     """
 
-    def __init__(self, loss: SegmentationLoss, foreground_weight: float = 0.1) -> None:
+    def __init__(self, loss: SegmentationLoss, foreground_weight: float = 0.3) -> None:
         super().__init__()
         self.loss, self.foreground_weight = loss, foreground_weight
 

@@ -9,6 +9,18 @@ from nnunet_mamba.layers.float32 import full_precision, widen
 from nnunet_mamba.losses.overlap import Overlap, overlap_loss
 
 
+def boundaries(target: Tensor, counted: Tensor) -> Tensor:
+    """The voxels with a counted face neighbour of another label, as a mask (batch, 1, *grid)."""
+    found = torch.zeros_like(counted)
+    for axis in range(2, target.ndim):
+        pairs = target.shape[axis] - 1
+        differ = (target.narrow(axis, 0, pairs) != target.narrow(axis, 1, pairs)).any(dim=1, keepdim=True)
+        differ &= counted.narrow(axis, 0, pairs) & counted.narrow(axis, 1, pairs)
+        for side in (0, 1):
+            found.narrow(axis, side, pairs).logical_or_(differ)
+    return found
+
+
 class SegmentationLoss(nn.Module):
     """(1 − w)·cross-entropy + w·overlap, over the whole batch and all classes, in float32.
 
@@ -49,12 +61,25 @@ class SegmentationLoss(nn.Module):
             return (surprise.sum() / voxels[0].clamp(min=1)).lerp(overlap, self.overlap_weight)
 
     def foreground(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Binary cross-entropy of one channel of logits against "any organ"."""
+        """Binary cross-entropy of the first channel against "any organ", plus that of a second against the boundaries.
+
+        In the second, boundaries, organs' interiors and background count a third each, however few their voxels.
+        """
         target, counted = self._split(target)
         logits, organ = widen(logits), (target > 0).any(dim=1, keepdim=True)
-        surprise = F.binary_cross_entropy_with_logits(logits, organ.to(logits.dtype), reduction="none")
-        surprise, voxels = self._over_ranks(torch.stack([(surprise * counted).sum(), counted.sum(dtype=logits.dtype)]))
-        return surprise / voxels.clamp(min=1)
+        loss = self._mean_surprise(logits[:, :1], organ, counted)
+        if logits.shape[1] == 1:
+            return loss
+        edge = boundaries(target, counted)
+        parts = torch.cat([edge, organ & ~edge, ~organ & ~edge], dim=1) & counted
+        return loss + self._mean_surprise(logits[:, 1:], edge, parts)
+
+    def _mean_surprise(self, logits: Tensor, truth: Tensor, masks: Tensor) -> Tensor:
+        """The mean binary cross-entropy under each channel of `masks`, averaged."""
+        surprise = F.binary_cross_entropy_with_logits(logits, truth.to(logits.dtype), reduction="none")
+        sums = [term.flatten(2).sum((0, 2), dtype=logits.dtype) for term in (surprise * masks, masks)]
+        surprise, voxels = self._over_ranks(torch.stack(sums))
+        return (surprise / voxels.clamp(min=1)).mean()
 
     def _split(self, target: Tensor) -> tuple[Tensor, Tensor]:
         """The target without its ignore channel, and the mask of the voxels that count."""

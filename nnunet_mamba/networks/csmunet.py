@@ -86,7 +86,9 @@ def _scan(level: Level, channels: int, options: CSMUNetOptions) -> nn.Module:
     if not options.state_space:
         return ConvolutionalScan(level, channels)
     modulation = (
-        BoundaryModulation(level, options.retention, options.enhancement, options.retained)
+        BoundaryModulation(
+            level, options.retention, options.enhancement, options.retained, channels * options.likelihood_features
+        )
         if options.modulation
         else None
     )

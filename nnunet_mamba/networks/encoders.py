@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nnunet_mamba.layers.float32 import Stem
 from nnunet_mamba.layers.level import Level
 from nnunet_mamba.layers.res2net import Res2NetBlock
-from nnunet_mamba.layers.resnet import Bottleneck, SameMaxPool, standardised_conv_norm
+from nnunet_mamba.layers.resnet import BasicBlock, Bottleneck, SameMaxPool, standardised_conv_norm
 
 
 class Encoder(nn.Module):
@@ -46,6 +46,18 @@ def _residual_stages(
 def r50(levels: Sequence[Level], in_channels: int, widths: Sequence[int], depths: Sequence[int]) -> Encoder:
     stem = Stem(*standardised_conv_norm(levels[1], in_channels, widths[0], 7, strided=True), nn.ReLU(inplace=True))
     return Encoder(stem, SameMaxPool(levels[2]), _residual_stages(levels, widths, depths, [Bottleneck] * len(depths)))
+
+
+def basic(levels: Sequence[Level], in_channels: int, widths: Sequence[int], depths: Sequence[int]) -> Encoder:
+    stem = Stem(*levels[1].conv_norm_relu(in_channels, widths[0], 5, strided=True))
+    stages = [
+        nn.Sequential(
+            BasicBlock(level, inputs, outputs, strided=True),
+            *(BasicBlock(level, outputs, outputs, strided=False) for _ in range(depth - 1)),
+        )
+        for level, inputs, outputs, depth in zip(levels[2:], widths, widths[1:], depths, strict=False)
+    ]
+    return Encoder(nn.Sequential(stem, levels[1].conv_norm_relu(widths[0], widths[0], 3)), nn.Identity(), stages)
 
 
 def res2net(

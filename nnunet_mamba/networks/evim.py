@@ -41,14 +41,17 @@ class EViMNet(nn.Module):
         levels = plan_levels(patch_size, 4, strides, kernel_sizes, options.norm)
         widths, dimensions = list(options.encoder_widths), len(patch_size)
 
-        if options.encoder == "r50":
-            self.encoder = encoders.r50(levels, in_channels, widths, options.encoder_depths)
+        if options.encoder != "plain":
+            self.encoder = getattr(encoders, options.encoder)(levels, in_channels, widths, options.encoder_depths)
             stage_levels, self.skips, self.token_size = levels[2:], slice(0, 3), (1,) * dimensions
         else:  # it ends one level higher, so the embedding takes the last stride
             self.encoder = encoders.plain(levels, in_channels, widths)
             stage_levels, self.skips, self.token_size = levels[1:4], slice(1, 4), levels[4].stride
         if options.mewb:
-            self.encoder.after_stage = nn.ModuleList(map(MEWB, stage_levels, widths[1:]))
+            self.encoder.after_stage = nn.ModuleList(
+                MEWB(level, width, generated=options.filter_generator)
+                for level, width in zip(stage_levels, widths[1:], strict=True)
+            )
 
         self.slot = _block(options.slot, stage_levels[-1], widths[-1], options)
         conv = getattr(nn, f"Conv{dimensions}d")
@@ -92,7 +95,9 @@ def _block(name: str, level: Level, channels: int, options: EViMOptions) -> nn.M
             return EViMBlock(level, channels, convolutional_mixer(level, channels))
         case "da" | "da+":
             keys_per_axis = round(options.attention_keys ** (1 / level.dimensions))
-            return DualAttention(level, channels, keys_per_axis, separable=name == "da+")
+            return DualAttention(
+                level, channels, keys_per_axis, separable=name == "da+", cosine=options.cosine_attention
+            )
         case "lpa":
             return LocalPyramidAttention(level, channels)
         case "none":

@@ -12,10 +12,11 @@ type Size = Literal["paper", "small"]
 
 @dataclass(frozen=True)
 class EViMOptions:
-    encoder: Literal["r50", "plain"] = "r50"
+    encoder: Literal["r50", "plain", "basic"] = "r50"
     encoder_widths: tuple[int, int, int, int] = (64, 256, 512, 1024)
     encoder_depths: tuple[int, int, int] = (3, 4, 9)
     mewb: bool = True
+    filter_generator: bool = True
     slot: Literal["evim", "da", "da+", "lpa", "none"] = "evim"
     state_space: bool = True
     states: int = 64
@@ -26,6 +27,7 @@ class EViMOptions:
     dropout: float = 0.1
     skip_attention: Literal["da+", "da", "none"] = "da+"
     attention_keys: int = 1024
+    cosine_attention: bool = True
     bottleneck_width: int = 512
     decoder_widths: tuple[int, int, int, int] = (16, 64, 128, 256)
     detail_width: int = 0
@@ -33,17 +35,20 @@ class EViMOptions:
     norm: Norm = "batch"
 
     SMALL: ClassVar[dict[str, Any]] = {
+        "encoder": "basic",
         "encoder_widths": (16, 32, 64, 128),
-        "encoder_depths": (1, 2, 2),
+        "encoder_depths": (1, 1, 1),
+        "filter_generator": False,
         "states": 16,
         "transformer_width": 128,
-        "transformer_depth": 2,
+        "transformer_depth": 1,
         "transformer_heads": 4,
         "dropout": 0.0,
         "attention_keys": 64,
         "bottleneck_width": 128,
         "decoder_widths": (16, 16, 32, 64),
         "detail_width": 16,
+        "supervised_outputs": 3,
     }
 
     @classmethod
@@ -66,6 +71,7 @@ class CSMUNetOptions:
     states: int = 16
     finest_scan: bool = True
     modulation: bool = True
+    likelihood_features: bool = True
     retention: float = 0.8
     enhancement: float = 1.2
     retained: Retained = "background"
@@ -78,7 +84,7 @@ class CSMUNetOptions:
     SMALL: ClassVar[dict[str, Any]] = {
         "encoder_widths": (16, 32, 64, 128, 256),
         "encoder_depths": (1, 1, 1, 1),
-        "split_width": 8,
+        "split_width": 16,
         "states": 8,
         "decoder_widths": (16, 16, 32, 64, 128),
         "detail_width": 16,

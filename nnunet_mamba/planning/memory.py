@@ -76,6 +76,6 @@ def trace_step(
         two, three, doubled = saved_bytes(2, *patch), saved_bytes(3, *patch), saved_bytes(2, 2 * patch[0], *patch[1:])
     size, per_sample = sum(weights.values()), three - two
     shared = max(0, doubled - two - 2 * per_sample)
-    copies = {"sgd": 2, "adamw": 3}[settings.optimizer]  # the weights and the optimiser's moments
+    copies = {"sgd": 2, "adamw": 3, "muon": 3}[settings.optimizer]  # the weights and the optimiser's moments
     fixed = copies * size + two - 2 * per_sample - shared
     return StepMemory(fixed, size, _TRANSIENT * per_sample / math.prod(patch), shared / per_sample)

@@ -2,6 +2,15 @@
 
 from nnunet_mamba.settings.block import Network, Settings
 from nnunet_mamba.settings.network import build_network
-from nnunet_mamba.settings.plans import FORMAT, KEY, check_format, chosen_settings
+from nnunet_mamba.settings.plans import FORMAT, KEY, check_format, chosen_settings, stored_settings
 
-__all__ = ["FORMAT", "KEY", "Network", "Settings", "build_network", "check_format", "chosen_settings"]
+__all__ = [
+    "FORMAT",
+    "KEY",
+    "Network",
+    "Settings",
+    "build_network",
+    "check_format",
+    "chosen_settings",
+    "stored_settings",
+]

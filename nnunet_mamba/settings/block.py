@@ -27,12 +27,15 @@ _CSMUNET_RECIPE = {
     "overlap_weight": 0.5,
 }
 _SMALL_RECIPE = {
-    "optimizer": "adamw",
-    "learning_rate": 3e-3,
-    "weight_decay": 0.01,
+    "optimizer": "muon",
+    "learning_rate": 5e-3,
+    "weight_decay": 0.1,
     "schedule": "polynomial",
     "warmup_steps": 20,
-    "foreground_share": 0.67,
+    "overlap_loss": "dice",
+    "overlap_weight": 0.6,
+    "foreground_share": 0.6,
+    "placement": "tiles",
 }
 
 
@@ -55,8 +58,9 @@ class Settings(BaseModel):
     patch_size: Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=3)] | None = None
     memory_gb: PositiveFloat = 8
     precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
+    cuda_graph: bool = True
 
-    optimizer: Literal["sgd", "adamw"] = "sgd"
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     learning_rate: PositiveFloat = 0.01
     weight_decay: Share = 1e-4
     schedule: Literal["polynomial", "cosine"] = "polynomial"
@@ -64,11 +68,12 @@ class Settings(BaseModel):
 
     overlap_loss: Overlap = "jaccard"
     overlap_weight: Share = 0.6
-    foreground_weight: Annotated[float, Field(ge=0)] = 0.1
+    foreground_weight: Annotated[float, Field(ge=0)] = 0.3
 
     sampling: Literal["cases", "slices"] = "cases"
     foreground_share: Share = 0.33
-    augmentation: Literal["nnunet", "paper"] = "nnunet"
+    placement: Literal["nnunet", "tiles"] = "nnunet"
+    augmentation: Literal["nnunet", "moderate", "paper"] = "nnunet"
     mirroring: Literal["auto", "always", "training", "never"] = "auto"
 
     @classmethod

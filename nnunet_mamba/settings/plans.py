@@ -4,9 +4,14 @@ import difflib
 from typing import Any
 
 from nnunet_mamba.errors import UserError
+from nnunet_mamba.settings.block import Network, Settings
 
 KEY = "nnunet_mamba"
-FORMAT = 1  # of stored models: their settings, parameter names and what those compute
+FORMAT = 2  # of stored models: their settings, parameter names and what those compute
+_IMPLIED_BY_FORMAT_1: dict[Network, dict[str, Any]] = {
+    "evim": {"placement": "nnunet", "evim": {"filter_generator": True, "cosine_attention": False}},
+    "csmunet": {"placement": "nnunet", "csmunet": {"likelihood_features": False}},
+}
 
 
 def check_format(plans: dict) -> None:
@@ -15,6 +20,13 @@ def check_format(plans: dict) -> None:
             f"The plans.json of this model has format {stored}, and this nnunet-mamba reads formats up to {FORMAT}. "
             "Upgrade nnunet-mamba."
         )
+
+
+def stored_settings(network: Network, plans: dict, configuration: dict) -> Settings:
+    """Those of a trained model. A setting that its format lacked gets the value under which it was trained."""
+    check_format(plans)
+    implied = _IMPLIED_BY_FORMAT_1[network] if plans.get(KEY, {}).get("format") == 1 else {}
+    return Settings.resolve(network, merged(implied, configuration.get(KEY, {})))
 
 
 def chosen_settings(plans: dict, configuration: str) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from nnunet_mamba.inference.stock import guard_stock_prediction
 from nnunet_mamba.io.folders import nnunet_folder
 from nnunet_mamba.losses import DeepSupervision, SegmentationLoss
 from nnunet_mamba.networks.pretrained import load_pretrained_encoder
-from nnunet_mamba.settings import KEY, Network, Settings, build_network, check_format, chosen_settings
+from nnunet_mamba.settings import KEY, Network, Settings, build_network, chosen_settings, stored_settings
 from nnunet_mamba.settings.plans import merged
 from nnunet_mamba.training import preflight
 from nnunet_mamba.training.batches import BatchStream, SeededBatches, share_cores
@@ -103,10 +103,9 @@ class ConfiguredTrainer(nnUNetTrainer):
     ) -> nn.Module:
         """Predictors call this too, without a trainer."""
         with plain_errors():
-            check_format(plans_manager.plans)
-            guard_stock_prediction(configuration_manager)
             configuration = configuration_manager.configuration
-            settings = Settings.resolve(cls.network_name, configuration.get(KEY, {}))
+            settings = stored_settings(cls.network_name, plans_manager.plans, configuration)
+            guard_stock_prediction(configuration_manager)
             return build_network(
                 settings,
                 configuration,

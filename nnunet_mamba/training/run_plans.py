@@ -8,10 +8,10 @@ from nnunet_mamba.errors import UserError
 from nnunet_mamba.inference.stock import use_fast_resampling
 from nnunet_mamba.io.json_files import read_json
 from nnunet_mamba.planning.shared_data import preprocessing_of, resolved
-from nnunet_mamba.settings import FORMAT, KEY, Settings, check_format
+from nnunet_mamba.settings import FORMAT, KEY, Settings, stored_settings
 
 # These may differ between folds and change on resuming. Every other setting belongs to the model.
-FREE = {"epochs", "passes", "seed", "memory_gb", "precision", "validation_iterations"}
+FREE = {"epochs", "passes", "seed", "memory_gb", "precision", "cuda_graph", "validation_iterations"}
 _FITTED = ("patch_size", "batch_size")
 
 
@@ -53,8 +53,7 @@ class RunPlans:
         return self.request["chosen"].keys() | stored[KEY]["request"]["chosen"].keys()
 
     def _settings_in(self, stored: dict) -> Settings:
-        check_format(stored)
-        return Settings.resolve(self.wanted.network, stored["configurations"][self.name][KEY])
+        return stored_settings(self.wanted.network, stored, stored["configurations"][self.name])
 
     def _data(self, plans: dict, dataset_json: dict) -> dict[str, Any]:
         configuration = resolved(plans, self.name)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis.extra.numpy import array_shapes, arrays
 from naive_layers import Weights, assert_matches, each_geometry, features, randomised, tensor
-from scipy import ndimage
+from scipy import ndimage, special
 
 from nnunet_mamba.layers.basm import BASM, SASF
 from nnunet_mamba.layers.boundary import BoundaryPosterior, GuidanceMap, soft_distance
@@ -39,7 +39,7 @@ def sasf(x, M, w, level):
     return naive.pointwise(np.concatenate(scales, axis=1), w.merge) * (1 + M)
 
 
-def posterior(M, w, level):
+def posterior(M, x, w, level):
     """Eq. 4."""
 
     def mlp(x, w):
@@ -53,13 +53,13 @@ def posterior(M, w, level):
         distance += 1 - reached
         reached = ndimage.maximum_filter(reached, size, mode="nearest")
     prior = np.exp(-np.exp(w.log_falloff) * distance)
-    likelihood = naive.sigmoid((mlp(M, w.query) * mlp(prior, w.key)).sum(1, keepdims=True) / np.exp(w.log_temperature))
+    Q = mlp(np.concatenate([M, x], axis=1) if w.features else M, w.query)
+    likelihood = naive.sigmoid((Q * mlp(prior, w.key)).sum(1, keepdims=True) / np.exp(w.log_temperature))
     return prior * likelihood / ((prior * likelihood).max(axes, keepdims=True) + EPSILON)
 
 
-def retain_and_enhance(M, w, level, retained):
+def retain_and_enhance(P, w, retained):
     """Eq. 5 and 6."""
-    P = posterior(M, w.posterior, level)
     return np.exp(w.log_retention) * (1 - P if retained == "background" else P), np.exp(w.log_enhancement) * P
 
 
@@ -70,8 +70,8 @@ def scan_paths(grid):
         yield from (path, path[::-1])
 
 
-def directional_scan(u, M, w, level, retained="background"):
-    R, E = retain_and_enhance(M, w.modulation, level, retained) if w.modulation else (0 * M, 0 * M)
+def directional_scan(u, P, w, level, retained="background"):
+    R, E = retain_and_enhance(P, w.modulation, retained) if w.modulation else (0 * P, 0 * P)
     projections = np.split(w.coefficients.weight, 2 * level.dimensions)
     rank, states = -(-u.shape[1] // 16), w.log_decay.shape[-1]
     y = np.zeros_like(u)
@@ -89,10 +89,10 @@ def directional_scan(u, M, w, level, retained="background"):
     return y
 
 
-def mamba_branch(x, M, w, level):
+def mamba_branch(x, P, w, level):
     x = naive.layer_norm(x, w.input_norm)
     u = naive.silu(naive.depthwise(naive.pointwise(x, w.to_scanned), w.filter, naive.window(level, 3)))
-    y = naive.layer_norm(directional_scan(u, M, w.scan, level), w.output_norm)
+    y = naive.layer_norm(directional_scan(u, P, w.scan, level), w.output_norm)
     return naive.pointwise(y * naive.silu(naive.pointwise(x, w.to_gate)), w.output)
 
 
@@ -100,13 +100,16 @@ def basm(skip, decoded, w, level, allocate):
     decoded = naive.pointwise_norm_relu(decoded, w.project[0], w.project[1])
     x = naive.pointwise_norm_relu(np.concatenate([skip, decoded], axis=1), w.join[0], w.join[1])
     M, foreground = guidance_map(skip, decoded, w.guidance, level)
-    scanned, local = mamba_branch(x, M, w.mamba, level), sasf(x, M, w.sasf, level)
+    local = sasf(x, M, w.sasf, level)
+    P = posterior(M, local, w.mamba.scan.modulation.posterior, level)
+    scanned = mamba_branch(x, P, w.mamba, level)
     shares = 0.5, 0.5
     if allocate:
         both = np.concatenate([scanned, local, M], axis=1)
         logits = [naive.pointwise(naive.relu(naive.pointwise(both, head[0])), head[2]) for head in w.allocation.heads]
         shares = naive.softmax(np.stack(logits) / np.exp(w.allocation.log_temperature), axis=0)
-    return shares[0] * scanned + shares[1] * local + x, foreground  # Eq. 9
+    boundary = special.logit(0.005 + 0.99 * P)
+    return shares[0] * scanned + shares[1] * local + x, np.concatenate([foreground, boundary], axis=1)  # Eq. 9
 
 
 def blobs(grid):
@@ -136,15 +139,17 @@ def test_sasf_follows_equation_2(level, grid):
 
 
 @each_geometry
-def test_posterior_follows_equation_4(level, grid):
-    layer, M = randomised(BoundaryPosterior(level)), blobs([4 * size for size in grid])
-    assert_matches(layer(tensor(M)), posterior(M, Weights(layer), level))
+@pytest.mark.parametrize("channels", [0, 3])
+def test_posterior_follows_equation_4(level, grid, channels):
+    layer, M = randomised(BoundaryPosterior(level, channels)), blobs([4 * size for size in grid])
+    x = features(3, M.shape[2:])
+    assert_matches(layer(tensor(M), tensor(x)), posterior(M, x, Weights(layer), level))
 
 
 def test_posterior_marks_the_contour_and_not_the_inside():
     M = np.full((1, 1, 40, 40), 0.6)  # above ½ everywhere, as with any positive weights in Eq. 1
     M[..., 10:30, 10:30] = 0.8
-    row = BoundaryPosterior(Level.isotropic(2))(tensor(M))[0, 0, 20]
+    row = BoundaryPosterior(Level.isotropic(2))(tensor(M), None)[0, 0, 20]
     assert row[[9, 10, 29, 30]].min() > 0.9
     assert row[[0, 20, 39]].max() < 0.01
 
@@ -172,15 +177,15 @@ def test_soft_distance_stays_within_a_thick_slice():
 def test_scan_follows_equations_5_to_8(level, grid, retention, retained):
     modulation = retention and BoundaryModulation(level, retention, 1.2, retained)
     scan = with_long_steps(randomised(DirectionalScan(level, 18, 3, modulation)))
-    u, M = features(18, grid), blobs(grid)
-    actual = scan(tensor(u).movedim(1, -1), tensor(M)).movedim(-1, 1)
-    assert_matches(actual, directional_scan(u, M, Weights(scan), level, retained))
+    u, P = features(18, grid), blobs(grid)
+    actual = scan(tensor(u).movedim(1, -1), tensor(P)).movedim(-1, 1)
+    assert_matches(actual, directional_scan(u, P, Weights(scan), level, retained))
 
 
 @each_geometry
 @pytest.mark.parametrize("allocate", [True, False])
 def test_basm_follows_equation_9(level, grid, allocate):
-    scan = with_long_steps(DirectionalScan(level, 16, 4, BoundaryModulation(level, 0.8, 1.2)))
+    scan = with_long_steps(DirectionalScan(level, 16, 4, BoundaryModulation(level, 0.8, 1.2, features=16)))
     block = randomised(BASM(level, 16, 5, scan, allocate=allocate))
     skip, decoded = features(16, grid), features(5, grid, seed=1)
     expected = basm(skip, decoded, Weights(block), level, allocate)

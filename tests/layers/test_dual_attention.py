@@ -30,7 +30,11 @@ def position_attention(f, w, keys):
 def channel_attention(f, w):
     output = f.copy()
     for sample, channel in np.ndindex(f.shape[:2]):
-        attention = naive.softmax([-np.sum(f[sample, channel] * other) for other in f[sample]])
+        likeness = np.array([np.sum(f[sample, channel] * other) for other in f[sample]])
+        if w.log_sharpness is not None:
+            lengths = np.array([np.sqrt(np.sum(other**2) + 1) for other in f[sample]])
+            likeness *= np.exp(w.log_sharpness) / (lengths[channel] * lengths)
+        attention = naive.softmax(-likeness)
         output[sample, channel] += w.gain * np.tensordot(attention, f[sample], 1)
     return output
 
@@ -54,9 +58,20 @@ def test_position_attention(level, grid, keys):
 
 
 @each_geometry
-def test_channel_attention(level, grid):
-    layer, f = randomised(ChannelAttention()), 0.2 * features(6, grid)  # small, or the attention is one-hot
+@pytest.mark.parametrize("cosine", [True, False])
+def test_channel_attention(level, grid, cosine):
+    layer, f = (
+        randomised(ChannelAttention(cosine=cosine)),
+        0.2 * features(6, grid),
+    )  # small, or the attention is one-hot
     assert_matches(layer(tensor(f)) - tensor(f), channel_attention(f, Weights(layer)) - f)
+
+
+@pytest.mark.parametrize("positions", [64, 16384])
+def test_cosines_keep_channel_attention_from_saturating(positions):
+    tokens = 3 * tensor(features(16, (positions,))).relu().mT
+    assert ChannelAttention(cosine=False).attention(tokens).amax(-1).mean() > 0.8
+    assert ChannelAttention(cosine=True).attention(tokens).amax(-1).mean() < 0.5
 
 
 @each_geometry
@@ -68,7 +83,9 @@ def test_dual_attention(level, grid, separable):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("build", [lambda: PositionAttention(16, 32), ChannelAttention], ids=["pam", "cam"])
+@pytest.mark.parametrize(
+    "build", [lambda: PositionAttention(16, 32), lambda: ChannelAttention(cosine=False)], ids=["pam", "cam"]
+)
 def test_unscaled_attention_survives_large_activations(build, dtype):
     layer, f = randomised(build()), (500 * tensor(features(16, (12, 12)))).to(dtype)
     with torch.autocast("cpu", dtype):

@@ -71,7 +71,18 @@ def naive_loss(logits, labels, regions, overlap="jaccard", weight=0.6):
 
 def naive_foreground_loss(logits, labels):
     counted = labels != IGNORED
-    return naive_binary_entropy((labels > 0)[counted].numpy(), special.expit(logits[counted].double().numpy()))
+    edges = torch.zeros_like(counted)
+    for here in np.ndindex(labels.shape):
+        for axis, step in itertools.product(range(2, labels.ndim), (-1, 1)):
+            there = (*here[:axis], min(max(here[axis] + step, 0), labels.shape[axis] - 1), *here[axis + 1 :])
+            edges[here] |= counted[there] & (labels[there] != labels[here])
+
+    def entropy(channel, truth, mask):
+        chosen = logits[:, channel : channel + 1][mask & counted].double().numpy()
+        return naive_binary_entropy(truth[mask & counted].numpy(), special.expit(chosen)) if len(chosen) else 0
+
+    parts = [edges, (labels > 0) & ~edges, (labels == 0) & ~edges] if logits.shape[1] > 1 else []
+    return entropy(0, labels > 0, counted) + sum(entropy(1, edges, part) for part in parts) / 3
 
 
 @each_target
@@ -95,7 +106,7 @@ def test_deep_supervision_halves_each_weight_and_adds_the_foreground_heads(kind)
     labels = random_labels(kind, 2, (32, 48))
     coarse = [labels[..., step // 2 :: step, step // 2 :: step] for step in (1, 2, 4, 8, 16)]  # the central voxels
     outputs = [torch.randn(2, CLASSES, *part.shape[2:]) for part in coarse]
-    foreground = [torch.randn(part.shape) for part in coarse[1:]]
+    foreground = [torch.randn(2, 1 + index % 2, *part.shape[2:]) for index, part in enumerate(coarse[1:])]
     losses = [naive_loss(*pair, kind["regions"]) for pair in zip(outputs, coarse, strict=True)]
     organs = [naive_foreground_loss(*pair) for pair in zip(foreground, coarse[1:], strict=True)]
     loss, target = DeepSupervision(SegmentationLoss(**kind), foreground_weight=0.2), as_target(labels, kind)
@@ -151,7 +162,7 @@ def test_no_tensor_strays_from_a_card(kind):
     with FakeTensorMode():
         with torch.device("cuda"):
             outputs = [torch.randn(2, CLASSES, size, size, dtype=torch.float16) for size in (8, 4)]
-            foreground = torch.randn(2, 1, 4, 4, dtype=torch.float16)
+            foreground = torch.randn(2, 2, 4, 4, dtype=torch.float16)
             target = as_target(random_labels(kind, 2, (8, 8)), kind)
         with autocast:
             loss = DeepSupervision(SegmentationLoss(**kind))(outputs, target, [foreground])
@@ -161,7 +172,7 @@ def test_no_tensor_strays_from_a_card(kind):
 @each_target
 def test_each_kind_of_target_compiles_to_one_graph(kind):
     loss, logits = DeepSupervision(SegmentationLoss(**kind)), torch.randn(2, CLASSES, 4, 4)
-    arguments = logits, as_target(random_labels(kind, 2, (8, 8)), kind), [logits[:, :1]]
+    arguments = logits, as_target(random_labels(kind, 2, (8, 8)), kind), [logits[:, :2]]
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(loss, backend="aot_eager", fullgraph=True)(*arguments), loss(*arguments))
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 import torch
 
-from nnunet_mamba.settings import FORMAT, Settings, build_network
+from nnunet_mamba.settings import FORMAT, KEY, build_network, stored_settings
+from nnunet_mamba.training.run_plans import differences
 
-PINS = Path(__file__).with_name(f"format_{FORMAT}.json")
 PLANNED = {
     2: {"patch_size": [64, 96], "strides": [[1, 1]] + [[2, 2]] * 5, "kernel_sizes": [[3, 3]] * 6},
     3: {
@@ -31,10 +31,14 @@ def seeded(name, shape):
     return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, shape)).float()
 
 
-def describe(model, block=None):
+def pins(version):
+    return Path(__file__).with_name(f"format_{version}.json")
+
+
+def describe(model, block=None, version=FORMAT):
     name, size, dimensions = model.split()
     planned = PLANNED[int(dimensions)]
-    settings = Settings.resolve(name, block or {"size": size})
+    settings = stored_settings(name, {KEY: {"format": version}}, {KEY: block or {"size": size}})
     patch = planned["patch_size"]
     configuration = {"patch_size": patch, "spacing": [1] * len(patch), "architecture": {"arch_kwargs": planned}}
     network = build_network(settings, configuration, 2, 3).eval()
@@ -56,14 +60,16 @@ def describe(model, block=None):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_a_stored_model_keeps_its_settings_tensors_and_output(model):
-    pinned = json.loads(PINS.read_text())[model]
-    found = describe(model, pinned["settings"])
-    assert found["settings"] == pinned["settings"]
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_stored_model_keeps_its_settings_tensors_and_output(model, version):
+    pinned = json.loads(pins(version).read_text())[model]
+    found = describe(model, pinned["settings"], version)
+    assert differences(pinned["settings"], found["settings"]) == []
+    assert version < FORMAT or found["settings"] == pinned["settings"]
     assert found["tensors"] == pinned["tensors"]
     assert found["logits"] == pytest.approx(pinned["logits"], abs=1e-3 * np.std(pinned["logits"]))
 
 
 if __name__ == "__main__":
     lines = (f"  {json.dumps(model)}: {json.dumps(describe(model))}" for model in MODELS)
-    PINS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    pins(FORMAT).write_text("{\n" + ",\n".join(lines) + "\n}\n")

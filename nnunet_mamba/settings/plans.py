@@ -4,7 +4,7 @@ import difflib
 from typing import Any
 
 from nnunet_mamba.errors import UserError
-from nnunet_mamba.settings.block import Network, Settings
+from nnunet_mamba.settings.block import TRAINERS, Network, Settings
 
 KEY = "nnunet_mamba"
 FORMAT = 2  # of stored models: their settings, parameter names and what those compute
@@ -52,6 +52,14 @@ def chosen_settings(plans: dict, configuration: str) -> dict[str, Any]:
             chosen |= {key: own[key] for key in ("batch_size", "patch_size") if key in own}
         chosen = merged(chosen, own.get(KEY, {}))
     return chosen
+
+
+def for_network(chosen: dict[str, Any], network: Network) -> dict[str, Any]:
+    """A setting may have a value for each network, as in {"epochs": {"evim": 18, "csmunet": 13}}."""
+    return {
+        key: value[network] if isinstance(value, dict) and value.keys() == TRAINERS.keys() else value
+        for key, value in chosen.items()
+    }
 
 
 def merged(base: dict[str, Any], update: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from nnunet_mamba.io.folders import nnunet_folder
 from nnunet_mamba.losses import DeepSupervision, SegmentationLoss
 from nnunet_mamba.networks.pretrained import load_pretrained_encoder
 from nnunet_mamba.settings import KEY, Network, Settings, build_network, chosen_settings, stored_settings
-from nnunet_mamba.settings.plans import merged
+from nnunet_mamba.settings.plans import for_network, merged
 from nnunet_mamba.training import preflight
 from nnunet_mamba.training.batches import BatchStream, SeededBatches, share_cores
 from nnunet_mamba.training.fold import Fold
@@ -76,7 +76,7 @@ class ConfiguredTrainer(nnUNetTrainer):
     ) -> dict:
         """Check all that can be checked, claim the fold, and return the plans with every setting decided."""
         results = nnunet_folder("nnUNet_results") / plans["dataset_name"]
-        chosen = merged(chosen_settings(plans, name), self.overrides)
+        chosen = merged(for_network(chosen_settings(plans, name), self.network_name), self.overrides)
         data, cases = preflight.preprocessed_cases(plans, name, dataset_json.get("numTraining", 0))
         wanted = wanted_settings(self.network_name, chosen, dataset_json, data.parent / f"{plans['plans_name']}.json")
         preflight.check_fold(data.parent / "splits_final.json", fold, cases)

@@ -16,6 +16,7 @@ from nnunet_mamba.planning.cost import Cost, network_cost
 from nnunet_mamba.planning.shared_data import claims_on_data, preprocessing_of, resolved
 from nnunet_mamba.settings import Settings, chosen_settings
 from nnunet_mamba.settings.block import TRAINERS
+from nnunet_mamba.settings.plans import for_network
 
 _NAME = re.compile(r"(?!.*__)[A-Za-z0-9][\w.+-]*")  # it becomes part of a folder's name, which nnU-Net splits at __
 
@@ -109,7 +110,8 @@ def _assign_data(plans: dict, name: str, claims: dict[str, dict]) -> str:
 
 def _settings_for_each_network(plans: dict, name: str) -> list[Settings]:
     chosen = chosen_settings(plans, name)
-    return [Settings.resolve(network, chosen) for network in ([chosen["network"]] if "network" in chosen else TRAINERS)]
+    networks = [chosen["network"]] if "network" in chosen else TRAINERS
+    return [Settings.resolve(network, for_network(chosen, network)) for network in networks]
 
 
 def _cost(plans: dict, name: str, settings: Settings, dataset_json: dict) -> Cost:

@@ -23,7 +23,6 @@ from nnunet_mamba.precision import autocast_dtype
 from nnunet_mamba.settings import Network, Settings
 from nnunet_mamba.training.guard import MAX_GRADIENT_NORM, GuardedStep
 from nnunet_mamba.training.optimization import make_optimizer
-from nnunet_mamba.training.replay import Replay
 
 CLASSES = 9
 
@@ -47,12 +46,7 @@ WORKLOADS = {
         Workload("csmunet", "small", 2, (16, 64, 80)),
         Workload("csmunet", "paper", 2, (128, 128)),  # at 224², the peer takes too long
     ],
-    "cuda": [
-        Workload("evim", "paper", 12, (224, 224)),
-        Workload("csmunet", "paper", 4, (256, 256)),
-        Workload("evim", "small", 8, (128, 128)),
-        Workload("csmunet", "small", 8, (128, 128)),
-    ],
+    "cuda": [Workload("evim", "paper", 12, (224, 224)), Workload("csmunet", "paper", 4, (256, 256))],
 }
 
 
@@ -108,11 +102,10 @@ def measure(workload: Workload, device: torch.device, contender: str) -> Result:
         step = plain_step(network, settings, device)
     else:
         optimizer = make_optimizer(network, settings.optimizer, settings.learning_rate, settings.weight_decay)
+        step = GuardedStep(network, optimizer, torch.GradScaler() if dtype == torch.float16 else None)
         if device.type == "cuda":
-            step = GuardedStep(network, optimizer, torch.GradScaler(), Replay(device))
-            network = torch.compile(network) if contender == "ours" else network
+            network = torch.compile(network)
         else:
-            step = GuardedStep(network, optimizer, None)
             keep_freed_memory()
 
     def compute_loss() -> Tensor:
@@ -122,15 +115,11 @@ def measure(workload: Workload, device: torch.device, contender: str) -> Result:
 
     losses = []
     peak = peak_bytes(lambda: losses.extend(step(compute_loss) for _ in range(2)), device)
-    if device.type == "cuda":  # that peak was of cuDNN's trials
-        peak = peak_bytes(lambda: step(compute_loss), device)
     return Result(losses[0], median_seconds(lambda: step(compute_loss), device, seconds=2), peak)
 
 
 def race(device: torch.device, workloads: list[Workload]) -> None:
-    contenders = ["plain", "ours"]
-    if autocast_dtype(device):
-        contenders.append("ours in float32" if device.type == "cpu" else "ours, not compiled")
+    contenders = ["plain", "ours"] + (["ours in float32"] if device.type == "cpu" and autocast_dtype(device) else [])
     print(f"Training step on {hardware(device)}; the peer scans with {best_peer(device)[0]}")
     print(f"| Network, size, batch × patch | {' | '.join(contenders)} |\n{'|---' * (1 + len(contenders))}|")
     context = multiprocessing.get_context("forkserver")

@@ -52,6 +52,8 @@ class DirectionalScan(nn.Module):
         rank = math.ceil(channels / 16)
         self.modulation = modulation
         self.coefficients = nn.Linear(channels, self.directions * (rank + 2 * states), bias=False)
+        with torch.no_grad():  # with B and C any smaller, the skip term would drown the state
+            self.coefficients.weight.unflatten(0, (self.directions, -1))[:, rank:] *= 4
         self.step_weight = nn.Parameter(torch.empty(self.directions, channels, rank).uniform_(-1, 1) / rank**0.5)
         steps = torch.empty(self.directions, channels).uniform_(math.log(0.001), math.log(0.1)).exp()
         self.step_bias = nn.Parameter(inverse_softplus(steps))

@@ -58,7 +58,6 @@ class Settings(BaseModel):
     patch_size: Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=3)] | None = None
     memory_gb: PositiveFloat = 8
     precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
-    cuda_graph: bool = True
 
     optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     learning_rate: PositiveFloat = 0.01

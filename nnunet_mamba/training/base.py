@@ -20,7 +20,6 @@ from nnunet_mamba.training.configured import ConfiguredTrainer
 from nnunet_mamba.training.fold import FINAL, LATEST
 from nnunet_mamba.training.guard import GuardedStep
 from nnunet_mamba.training.progress import Progress, SparinglyPlottedLog
-from nnunet_mamba.training.replay import Replay
 from nnunet_mamba.training.resolution import too_little_memory
 from nnunet_mamba.training.run_plans import differences, refuse
 from nnunet_mamba.training.stopping import Interrupted
@@ -35,11 +34,7 @@ class MambaTrainer(ConfiguredTrainer):
 
     def initialize(self, *, pretrained: bool = True) -> None:
         super().initialize(pretrained=pretrained)
-        # A user's subclass may change its loss or network from step to step, which a replay would miss.
-        ours = type(self).__module__.startswith("nnunet_mamba.")
-        replayed = self.settings.cuda_graph and ours and self.device.type == "cuda" and not self.is_ddp
-        replay = Replay(self.device) if replayed else None
-        self.guarded_step = GuardedStep(self.bare_network, self.optimizer, self.grad_scaler, replay)
+        self.guarded_step = GuardedStep(self.bare_network, self.optimizer, self.grad_scaler)
         self.logger.local_logger = SparinglyPlottedLog()
         self.save_timer = SaveTimer()
         self.save_every = sys.maxsize  # the timer decides
@@ -105,12 +100,12 @@ class MambaTrainer(ConfiguredTrainer):
         target = batch["target"][0] if isinstance(batch["target"], list) else batch["target"]
         image, target = (tensor.to(self.device, non_blocking=True) for tensor in (batch["data"], target))
 
-        def compute_loss(image: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        def compute_loss() -> torch.Tensor:
             with self._autocast():
                 logits, foreground = self.network(image, with_foreground=True)
                 return self.loss(logits, target, foreground)
 
-        if (loss := self.guarded_step(compute_loss, image, target)) is not None:
+        if (loss := self.guarded_step(compute_loss)) is not None:
             self.bad_batches_in_a_row = 0
             return {"loss": loss}
         cases: list[Any] = [batch.get("keys", [])] * self.ranks

@@ -6,43 +6,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from nnunet_mamba.training.replay import Replay
-
 MAX_GRADIENT_NORM = 12  # as in nnU-Net
 
 
 class GuardedStep:
-    def __init__(
-        self,
-        network: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        scaler: torch.GradScaler | None,
-        replay: Replay | None = None,
-    ) -> None:
-        self.optimizer, self.scaler, self.replay = optimizer, scaler, replay
+    def __init__(self, network: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler | None) -> None:
+        self.optimizer, self.scaler = optimizer, scaler
         self.parameters = list(network.parameters())
         # A forward pass alone moves the running statistics, whatever the class of the layer that keeps them.
         buffers = [buffer.view(-1) for buffer in network.buffers()]
         self.statistics = [buffer for buffer in buffers if buffer.is_floating_point()]
         self.counters = [buffer for buffer in buffers if not buffer.is_floating_point()]
 
-    def __call__(self, compute_loss: Callable[..., Tensor], *inputs: Tensor) -> float | None:
+    def __call__(self, compute_loss: Callable[[], Tensor]) -> float | None:
         """The loss; or None for a bad batch, which has then changed nothing."""
         before = [(buffers, torch.cat(buffers)) for buffers in (self.statistics, self.counters) if buffers]
-
-        def differentiate(*inputs: Tensor) -> Tensor:
-            self.optimizer.zero_grad(set_to_none=True)
-            loss = compute_loss(*inputs)
-            (self.scaler.scale(loss) if self.scaler else loss).backward()
-            return loss.detach()
-
-        loss = self.replay(differentiate, *inputs) if self.replay else differentiate(*inputs)
+        self.optimizer.zero_grad(set_to_none=True)
+        loss = compute_loss()
+        (self.scaler.scale(loss) if self.scaler else loss).backward()
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
 
-        forward = torch.cat([loss.view(1), *self.statistics])
-        report = torch.stack([loss, norm, forward.isfinite().all().logical_not()])
+        forward = torch.cat([loss.detach().view(1), *self.statistics])
+        report = torch.stack([loss.detach(), norm, forward.isfinite().all().logical_not()])
         if dist.is_initialized():
             dist.all_reduce(report)
             report /= dist.get_world_size()

@@ -11,7 +11,7 @@ from nnunet_mamba.planning.shared_data import preprocessing_of, resolved
 from nnunet_mamba.settings import FORMAT, KEY, Settings, stored_settings
 
 # These may differ between folds and change on resuming. Every other setting belongs to the model.
-FREE = {"epochs", "passes", "seed", "memory_gb", "precision", "cuda_graph", "validation_iterations"}
+FREE = {"epochs", "passes", "seed", "memory_gb", "precision", "validation_iterations"}
 _FITTED = ("patch_size", "batch_size")
 
 

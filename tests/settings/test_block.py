@@ -2,6 +2,7 @@ import pytest
 
 from nnunet_mamba.errors import UserError
 from nnunet_mamba.settings import Settings, chosen_settings
+from nnunet_mamba.settings.plans import for_network
 
 
 def test_defaults_are_the_papers_recipes():
@@ -16,7 +17,7 @@ def test_defaults_are_the_papers_recipes():
 @pytest.mark.parametrize("network", ["evim", "csmunet"])
 def test_a_choice_beats_the_sizes_preset_and_a_resolved_block_resolves_to_itself(network):
     settings = Settings.resolve(network, {"size": "small", "learning_rate": 0.5, network: {"states": 4}})
-    assert (settings.optimizer, settings.learning_rate, settings.options.states) == ("adamw", 0.5, 4)
+    assert (settings.optimizer, settings.learning_rate, settings.options.states) == ("muon", 0.5, 4)
     assert settings.options.encoder_widths[0] == 16
     assert Settings.resolve(network, settings.as_block()).as_block() == settings.as_block()
 
@@ -54,6 +55,14 @@ def test_settings_merge_key_by_key_and_a_childs_stock_keys_count_as_chosen():
     expected = {"epochs": 1, "seed": 2, "evim": {"slot": "lpa", "mewb": False}, "patch_size": [8, 8]}
     assert chosen_settings(family, "child") == expected
     assert chosen_settings(family, "grandchild") == expected | {"batch_size": 3}
+
+
+def test_a_setting_may_have_a_value_for_each_network():
+    chosen = {"epochs": {"evim": 3, "csmunet": 2}, "evim": {"slot": "da"}}
+    assert for_network(chosen, "evim") == {"epochs": 3, "evim": {"slot": "da"}}
+    assert for_network(chosen, "csmunet")["epochs"] == 2
+    with pytest.raises(UserError, match='epochs is {"evim": 3}'):
+        Settings.resolve("evim", for_network({"epochs": {"evim": 3}}, "evim"))
 
 
 @pytest.mark.parametrize(

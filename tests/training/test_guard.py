@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from nnunet_mamba.training.guard import GuardedStep
-from nnunet_mamba.training.replay import Replay
 
 
 def guarded(scaler=None, synchronised=False):
@@ -89,18 +88,3 @@ def test_a_bad_batch_leaves_the_scale_alone():
 def test_gradients_that_no_scale_mends_become_faults():
     network, _, step = guarded(torch.GradScaler("cpu", init_scale=4))
     assert [step(lambda: nan_gradient(network)) for _ in range(4)] == [0, 0, None, None]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
-def test_a_cuda_graph_takes_the_same_steps_and_skips_the_same_batch():
-    images = torch.randn(8, 2, 1, 5, 5, device="cuda")
-    images[5] = torch.nan
-    runs = []
-    for replay in (None, Replay(images.device)):
-        network = guarded()[0].cuda()
-        step = GuardedStep(network, torch.optim.SGD(network.parameters(), 0.1), torch.GradScaler(), replay)
-        losses = [step(lambda image, network=network: network(image).square().mean(), image) for image in images]
-        assert losses.pop(5) is None
-        runs.append((losses, network.state_dict()))
-    assert replay.graph is not None
-    torch.testing.assert_close(*runs, rtol=1e-3, atol=1e-4)

@@ -12,10 +12,12 @@ from nnunet_mamba.io.folders import shipped_folder
 from nnunet_mamba.losses import DeepSupervision, SegmentationLoss
 from nnunet_mamba.planning.shared_data import resolved
 from nnunet_mamba.settings import Settings, build_network, chosen_settings
+from nnunet_mamba.settings.plans import for_network
 from nnunet_mamba.training.guard import GuardedStep
 from nnunet_mamba.training.optimization import make_optimizer
 
 FILES = {path.stem: json.loads(path.read_text())["configurations"] for path in shipped_folder("plans").glob("*.json")}
+RECIPES = FILES.pop("cpu")  # these serve both networks, and differ in length alone
 
 
 def built(file, name, **overrides):
@@ -63,6 +65,15 @@ def test_a_control_has_about_its_networks_size(name):
     assert parameters("controls", name) == pytest.approx(expected, rel=0.05)
 
 
+@pytest.mark.parametrize("network", ["evim", "csmunet"])
+def test_each_cpu_recipe_is_as_much_longer_as_its_name_says(network):
+    plans, steps_a_minute = {"plans_name": "plans", "configurations": {"2d": configuration()} | RECIPES}, []
+    for name in RECIPES:
+        settings = Settings.resolve(network, for_network(chosen_settings(plans, name), network))
+        steps_a_minute.append(settings.epochs * settings.iterations_per_epoch / int(name[4:-3]))
+    assert max(steps_a_minute) < 1.3 * min(steps_a_minute)
+
+
 def test_no_two_files_share_a_name():
-    names = [name for configurations in FILES.values() for name in configurations]
+    names = [name for configurations in (*FILES.values(), RECIPES) for name in configurations]
     assert len(names) == len(set(names))

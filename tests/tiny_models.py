@@ -7,6 +7,8 @@ import SimpleITK as sitk
 import torch
 from scipy import ndimage
 
+from nnunet_mamba.settings import FORMAT
+
 LABELS = {"background": 0, "a": 1, "b": 2, "c": 3}
 REGIONS = {"labels": {"background": 0, "whole": [1, 2, 3], "core": [2, 3], "tip": 3}, "regions_class_order": [1, 2, 3]}
 THREE_D = {"patch_size": [8, 16, 16], "spacing": [2.0, 1.2, 1.2]}
@@ -108,7 +110,7 @@ def ours(trainer, **changes):
     """The description of a model with one of this package's networks, at small size."""
     planned = configuration(**changes)["architecture"]
     planned["arch_kwargs"]["strides"] += planned["arch_kwargs"]["strides"][-1:] * 4
-    plans = {"nnunet_mamba": {"format": 1, "orientation": "LPS"}}
+    plans = {"nnunet_mamba": {"format": FORMAT, "orientation": "LPS"}}
     return {"trainer": trainer, "plans": plans, "architecture": planned, "nnunet_mamba": {"size": "small"}} | changes
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from nnunet_mamba.layers.boundary import GuidanceMap, positive
-from nnunet_mamba.layers.boundary_scan import MambaBranch
+from nnunet_mamba.layers.boundary_scan import BoundaryModulation, MambaBranch
 from nnunet_mamba.layers.float32 import widen
 from nnunet_mamba.layers.level import Level
 
@@ -63,7 +63,7 @@ class BASM(nn.Module):
         if self.mamba is None:
             return x + local, foreground
         boundary = None
-        if modulation := self.mamba.scan.modulation:
+        if isinstance(modulation := self.mamba.scan.modulation, BoundaryModulation):
             boundary = modulation.posterior(guidance, local)
             # P_b is 0 and 1 at its ends, so its logits are those of a slightly narrower range.
             foreground = torch.cat([foreground, (0.005 + 0.99 * boundary).logit()], dim=1)

@@ -35,7 +35,7 @@ class Muon(torch.optim.AdamW):
         super().__init__([{"params": matrices, "weight_decay": weight_decay}, *others], lr, fused=True)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         group = self.param_groups[0]
         alike = defaultdict(list)
         for weight in group["params"]:
@@ -45,7 +45,8 @@ class Muon(torch.optim.AdamW):
             gradients = torch.stack([weight.grad.reshape(shape) for weight in weights])
             state = self.state[weights[0]]  # holds the momentum of them all
             if not state:
-                state |= {"step": torch.zeros(()), "momentum": torch.zeros_like(gradients)}  # AdamW expects a step
+                state |= {"step": torch.zeros(()), "momentum": torch.zeros_like(gradients)}
+            state["step"] += 1
             momentum = state["momentum"].lerp_(gradients, 1 - MOMENTUM)
             updates = orthogonalised(gradients.lerp_(momentum, MOMENTUM)).contiguous()
             torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])

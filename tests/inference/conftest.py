@@ -2,12 +2,13 @@ import pytest
 from tiny_models import write_model
 
 from nnunet_mamba.cli import main
+from nnunet_mamba.settings import FORMAT
 
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """A 2D model of one channel, trained on LPS scans without mirroring. Tests must not change it."""
-    plans = {"nnunet_mamba": {"format": 1, "orientation": "LPS"}}
+    plans = {"nnunet_mamba": {"format": FORMAT, "orientation": "LPS"}}
     return write_model(tmp_path_factory.mktemp("model"), mirror_axes=None, plans=plans)
 
 

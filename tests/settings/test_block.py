@@ -61,7 +61,7 @@ def test_a_setting_may_have_a_value_for_each_network():
     chosen = {"epochs": {"evim": 3, "csmunet": 2}, "evim": {"slot": "da"}}
     assert for_network(chosen, "evim") == {"epochs": 3, "evim": {"slot": "da"}}
     assert for_network(chosen, "csmunet")["epochs"] == 2
-    with pytest.raises(UserError, match='epochs is {"evim": 3}'):
+    with pytest.raises(UserError, match="The setting epochs is"):
         Settings.resolve("evim", for_network({"epochs": {"evim": 3}}, "evim"))
 
 

@@ -34,4 +34,4 @@ def test_both_networks_train_and_predict_as_a_3d_cascade(workspace):
             assert stock.GetSize() == (48, 40, 4)
             assert (sitk.GetArrayFromImage(stock) == sitk.GetArrayFromImage(ours)).mean() > 0.98
         stem = workspace.checkpoint(fold="all", trainer=trainer, configuration="cascade")["network_weights"]
-        assert stem["encoder.stem.0.weight"].shape[1] == 4  # the image, and the first stage's three labels
+        assert next(iter(stem.values())).shape[1] == 4  # the image, and the first stage's three labels

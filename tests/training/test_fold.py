@@ -1,7 +1,8 @@
 import signal
 
 import pytest
-from workspace import contents, edit_json, read_json, same_weights
+import torch
+from workspace import CSMUNET, EVIM, contents, edit_json, read_json, same_weights
 
 
 def test_a_new_training_sets_the_earlier_run_aside_and_validation_moves_nothing(workspace):
@@ -18,16 +19,16 @@ def test_a_new_training_sets_the_earlier_run_aside_and_validation_moves_nothing(
     assert str(moved) in output
     assert earlier.items() <= contents(moved).items()
     assert (moved / log.name).exists()
-    assert read_json(moved / "plans.json")["configurations"]["quick"]["nnunet_mamba"]["learning_rate"] == 0.003
+    assert read_json(moved / "plans.json")["configurations"]["quick"]["nnunet_mamba"]["learning_rate"] == 0.005
 
 
 def test_contradicting_settings_are_refused_before_anything_is_touched(workspace):
     workspace.train().succeeds()
     before = contents(workspace.model())
-    workspace.configure(overlap_loss="dice", evim={"slot": "lpa"})
+    workspace.configure(overlap_loss="jaccard", evim={"slot": "lpa"})
     for run in (workspace.train("--c"), workspace.train(fold=1)):
         message = run.is_refused()
-        assert "overlap_loss was jaccard and is now dice" in message
+        assert "overlap_loss was dice and is now jaccard" in message
         assert "evim.slot was evim and is now lpa" in message
     assert "evim.slot was evim and is now lpa" in workspace.train("--val").is_refused()
 
@@ -93,3 +94,31 @@ def test_a_seed_repeats_a_run_whatever_the_workers_and_no_seed_does_not(workspac
 
     assert same_weights(trained(0, seed=3), trained(2, seed=3))
     assert not same_weights(trained(0, seed=None), trained(0, seed=None))
+
+
+@pytest.mark.parametrize(
+    ("trainer", "network", "options"),
+    [
+        (EVIM, "evim", {"filter_generator": True, "cosine_attention": False}),
+        (CSMUNET, "csmunet", {"likelihood_features": False}),
+    ],
+)
+def test_a_model_of_format_1_resumes_with_the_layers_that_it_had(workspace, trainer, network, options):
+    def to_format_1(plans):
+        block, chosen = plans["configurations"]["quick"]["nnunet_mamba"], plans["nnunet_mamba"]["request"]["chosen"]
+        plans["nnunet_mamba"]["format"] = 1
+        del block["placement"]
+        for name in options:
+            del block[network][name], chosen[f"{network}.{name}"]
+
+    workspace.configure(epochs=1, **{network: options})
+    workspace.train(trainer=trainer).succeeds()
+    edit_json(workspace.model(trainer) / "plans.json", to_format_1)
+    to_format_1((checkpoint := workspace.checkpoint(trainer=trainer))["init_args"]["plans"])
+    torch.save(checkpoint, workspace.model(trainer) / "fold_0" / "checkpoint_final.pth")
+    workspace.configure(epochs=2)
+    workspace.train("--c", trainer=trainer).succeeds()
+    resumed = workspace.checkpoint(trainer=trainer)
+    block = resumed["init_args"]["plans"]["configurations"]["quick"]["nnunet_mamba"]
+    assert (resumed["current_epoch"], block["placement"]) == (2, "nnunet")
+    assert block[network].items() >= options.items()

@@ -12,7 +12,7 @@ UNSET = dict.fromkeys(["nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results"])
 
 def shortened():
     demo.phantom_dataset = lambda: phantom_dataset(10, (3, 32, 32))
-    demo._PHANTOM = {"epochs": 1, "iterations_per_epoch": 40, "batch_size": 4}
+    demo._PHANTOM = {"epochs": 1, "iterations_per_epoch": 70, "batch_size": 4}
 
 
 def test_both_networks_learn_the_phantom(tmp_path):

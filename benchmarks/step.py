@@ -91,6 +91,8 @@ def measure(workload: Workload, device: torch.device, contender: str) -> Result:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     settings = Settings.resolve(workload.network, {"size": workload.size})
+    if settings.optimizer == "muon":  # torch's own takes no convolutions, so the peer could not follow
+        settings = settings.model_copy(update={"optimizer": "adamw"})
     kind = {"evim": EViMNet, "csmunet": CSMUNet}[workload.network]
     network = kind(1, CLASSES, workload.patch, settings.size, deep_supervision=True).to(device)
     image = torch.randn(workload.batch, 1, *workload.patch).to(device)

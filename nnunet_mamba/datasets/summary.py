@@ -7,6 +7,7 @@ from nnunet_mamba.datasets.folds import FOLDS
 from nnunet_mamba.errors import listing
 from nnunet_mamba.io.folders import dataset_number
 from nnunet_mamba.io.json_files import read_json
+from nnunet_mamba.resources import allowed_cpus
 
 CONTACT_SHEET = "contact_sheet.png"
 
@@ -32,10 +33,9 @@ def summarise(folder: Path) -> str:
     if (folder / CONTACT_SHEET).exists():
         lines.append(f"See that labels sit on organs: {folder / CONTACT_SHEET}")
     if description["numTraining"]:
-        lines += [
-            "",
-            f"Next: nnUNetv2_plan_and_preprocess -d {dataset_number(folder)} -c 2d --verify_dataset_integrity",
-        ]
+        workers = min(allowed_cpus(), 8)  # nnU-Net starts 8 whatever the cores, and each imports torch
+        flags = f"-c 2d -np {workers} -npfp {workers} --verify_dataset_integrity"
+        lines += ["", f"Next: nnUNetv2_plan_and_preprocess -d {dataset_number(folder)} {flags}"]
     return "\n".join(lines)
 
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -92,7 +93,7 @@ def test_command_and_script(source, raw, capsys, name, write, options, line):
     assert main(["convert", name, *arguments]) == 0
     summary = capsys.readouterr().out
     assert line in summary
-    assert summary.endswith("Next: nnUNetv2_plan_and_preprocess -d 44 -c 2d --verify_dataset_integrity\n")
+    assert re.search(r"Next: nnUNetv2_plan_and_preprocess -d 44 -c 2d -np [1-8] -npfp [1-8] --verify\w+\n$", summary)
     assert main(["convert", name, *arguments]) == 1
     assert "--overwrite" in capsys.readouterr().err
     shutil.rmtree(raw)

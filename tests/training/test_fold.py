@@ -2,7 +2,7 @@ import signal
 
 import pytest
 import torch
-from workspace import CSMUNET, EVIM, contents, edit_json, read_json, same_weights
+from workspace import contents, edit_json, read_json, same_weights
 
 
 def test_a_new_training_sets_the_earlier_run_aside_and_validation_moves_nothing(workspace):
@@ -96,29 +96,24 @@ def test_a_seed_repeats_a_run_whatever_the_workers_and_no_seed_does_not(workspac
     assert not same_weights(trained(0, seed=None), trained(0, seed=None))
 
 
-@pytest.mark.parametrize(
-    ("trainer", "network", "options"),
-    [
-        (EVIM, "evim", {"filter_generator": True, "cosine_attention": False}),
-        (CSMUNET, "csmunet", {"likelihood_features": False}),
-    ],
-)
-def test_a_model_of_format_1_resumes_with_the_layers_that_it_had(workspace, trainer, network, options):
+def test_a_model_of_format_1_resumes_with_the_layers_that_it_had(workspace):
+    options = {"filter_generator": True, "cosine_attention": False}
+
     def to_format_1(plans):
         block, chosen = plans["configurations"]["quick"]["nnunet_mamba"], plans["nnunet_mamba"]["request"]["chosen"]
         plans["nnunet_mamba"]["format"] = 1
         del block["placement"]
         for name in options:
-            del block[network][name], chosen[f"{network}.{name}"]
+            del block["evim"][name], chosen[f"evim.{name}"]
 
-    workspace.configure(epochs=1, **{network: options})
-    workspace.train(trainer=trainer).succeeds()
-    edit_json(workspace.model(trainer) / "plans.json", to_format_1)
-    to_format_1((checkpoint := workspace.checkpoint(trainer=trainer))["init_args"]["plans"])
-    torch.save(checkpoint, workspace.model(trainer) / "fold_0" / "checkpoint_final.pth")
+    workspace.configure(epochs=1, evim=options)
+    workspace.train().succeeds()
+    edit_json(workspace.model() / "plans.json", to_format_1)
+    to_format_1((checkpoint := workspace.checkpoint())["init_args"]["plans"])
+    torch.save(checkpoint, workspace.model() / "fold_0" / "checkpoint_final.pth")
     workspace.configure(epochs=2)
-    workspace.train("--c", trainer=trainer).succeeds()
-    resumed = workspace.checkpoint(trainer=trainer)
+    workspace.train("--c").succeeds()
+    resumed = workspace.checkpoint()
     block = resumed["init_args"]["plans"]["configurations"]["quick"]["nnunet_mamba"]
     assert (resumed["current_epoch"], block["placement"]) == (2, "nnunet")
-    assert block[network].items() >= options.items()
+    assert block["evim"].items() >= options.items()

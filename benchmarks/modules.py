@@ -176,9 +176,8 @@ def main(model: Path, fold: int, device: str) -> None:
         change = (torch.cat([logits.flatten() for logits in outputs]) - whole).norm() / whole.norm()
         print(f"| {name} | {torch.stack(dice).nanmean():.3f} | {change:.1%} |", flush=True)
     with LargestHalf() as watch, torch.autocast(device, torch.float16):
-        for image in images:
-            network(image)
-    print(f"Largest fp16 value: {watch.largest:.0f}, of a possible 65,504")
+        network(images[0])
+    print(f"Largest fp16 value in the first scan: {watch.largest:.0f}, of a possible 65,504")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,8 @@ class EViMNet(nn.Module):
         widths, dimensions = list(options.encoder_widths), len(patch_size)
 
         if options.encoder != "plain":
-            self.encoder = getattr(encoders, options.encoder)(levels, in_channels, widths, options.encoder_depths)
+            residual = {"r50": encoders.r50, "basic": encoders.basic}[options.encoder]
+            self.encoder = residual(levels, in_channels, widths, options.encoder_depths)
             stage_levels, self.skips, self.token_size = levels[2:], slice(0, 3), (1,) * dimensions
         else:  # it ends one level higher, so the embedding takes the last stride
             self.encoder = encoders.plain(levels, in_channels, widths)

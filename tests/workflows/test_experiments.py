@@ -17,7 +17,7 @@ from nnunet_mamba.training.guard import GuardedStep
 from nnunet_mamba.training.optimization import make_optimizer
 
 FILES = {path.stem: json.loads(path.read_text())["configurations"] for path in shipped_folder("plans").glob("*.json")}
-RECIPES = FILES.pop("cpu")  # these serve both networks, and differ in length alone
+RECIPES, PAPER_RECIPE = FILES.pop("cpu"), FILES.pop("paper_cpu")  # these serve both networks
 
 
 def built(file, name, **overrides):
@@ -74,6 +74,13 @@ def test_each_cpu_recipe_is_as_much_longer_as_its_name_says(network):
     assert max(steps_a_minute) < 1.3 * min(steps_a_minute)
 
 
+@pytest.mark.parametrize("network, optimizer, rate", [("evim", "sgd", 0.01), ("csmunet", "adamw", 1e-4)])
+def test_the_paper_size_recipe_keeps_each_papers_optimiser(network, optimizer, rate):
+    plans = {"plans_name": "plans", "configurations": {"2d": configuration()} | PAPER_RECIPE}
+    settings = Settings.resolve(network, for_network(chosen_settings(plans, "paper_cpu"), network))
+    assert (settings.size, settings.optimizer, settings.learning_rate) == ("paper", optimizer, rate)
+
+
 def test_no_two_files_share_a_name():
-    names = [name for configurations in (*FILES.values(), RECIPES) for name in configurations]
+    names = [name for configurations in (*FILES.values(), RECIPES, PAPER_RECIPE) for name in configurations]
     assert len(names) == len(set(names))

@@ -30,13 +30,6 @@ PROVIDED = {
 }
 
 
-def mend_timm_import() -> None:
-    """Supply `torch.jit.interface`, which torch 2.16 removed and the timm that nnU-Net pins still uses."""
-    import torch.jit
-
-    vars(torch.jit).setdefault("interface", lambda cls: cls)
-
-
 class _Finder:
     """The ordinary finder of one nnU-Net folder, and one more module."""
 
@@ -47,7 +40,7 @@ class _Finder:
     def iter_modules(self, prefix: str = "") -> "Iterator[tuple[str, bool]]":
         import pkgutil
 
-        yield prefix + MODULE, False  # first, so that timm is mended before the search reaches it
+        yield prefix + MODULE, False  # first, so that the search need not import nnU-Net's other modules
         yield from pkgutil.iter_importer_modules(self.ordinary, prefix)  # type: ignore[attr-defined]
 
     def find_spec(self, name: str, target: "ModuleType | None" = None) -> "ModuleSpec | None":
@@ -64,7 +57,6 @@ class _Finder:
         return None
 
     def exec_module(self, module: "ModuleType") -> None:
-        mend_timm_import()
         vars(module)["__getattr__"] = self._look_up
 
     def _look_up(self, name: str) -> "Any":

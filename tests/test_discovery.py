@@ -17,8 +17,6 @@ print(find("nnUNetTrainer_5epochs").__name__, "nnunet_mamba" in sys.modules)
 print(find("nnUNetTrainerEViM_7epochs").overrides["epochs"], sys.modules["nnunet_mamba"].__file__)
 """
 SCAN = "import torch, nnunet_mamba.ops as ops; x = torch.ones(1, 1, 1); ops.selective_scan(x, x, -x[0], x, x)"
-# What a torch older than 2.16 has, and timm needs.
-OLDER_TORCH = "import torch; vars(torch.jit).setdefault('interface', lambda cls: cls)\n"
 
 
 def run(*words, **variables):
@@ -68,7 +66,7 @@ def test_without_the_hook_the_shipped_folder_serves_as_nnunet_exttrainer(wheel, 
     python, packages = environment
     install(python, wheel)
     (packages / "_nnunet_mamba_hook.pth").unlink()
-    search = OLDER_TORCH + SEARCH + "print(find('nnUNetTrainerEViMTversky').overrides['overlap_loss'])"
+    search = SEARCH + "print(find('nnUNetTrainerEViMTversky').overrides['overlap_loss'])"
     output = run(python, "-P", "-c", search, nnUNet_extTrainer=str(packages / "nnunet_mamba" / "trainers"))
     assert f"7 {packages / 'nnunet_mamba' / '__init__.py'}" in output
     assert output.splitlines()[-1] == "tversky"

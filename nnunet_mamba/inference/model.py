@@ -13,7 +13,6 @@ from nnunetv2.utilities.label_handling.label_handling import LabelManager, deter
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import nn
 
-from nnunet_mamba.discovery import mend_timm_import
 from nnunet_mamba.errors import UserError
 from nnunet_mamba.inference.checkpoint import load_checkpoint
 from nnunet_mamba.io.json_files import read_json
@@ -110,7 +109,6 @@ def _build_network(model: Model, trainer_name: str) -> nn.Module:
         if re.fullmatch(rf"{trainer}(_\d+epochs?)?", trainer_name):  # importing any trainer would double the start-up
             check_format(model.plans.plans)
             return build_network(Settings.resolve(network, configuration.get(KEY, {})), configuration, *sizes)
-    mend_timm_import()
     try:
         build = recursive_find_trainer_class_by_name(trainer_name).build_network_architecture
     except RuntimeError as error:

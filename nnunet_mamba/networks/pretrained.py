@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nnunet_mamba.discovery import mend_timm_import
 from nnunet_mamba.errors import UserError
 from nnunet_mamba.layers.evim import EViMBlock
 from nnunet_mamba.layers.level import resize
@@ -73,7 +72,6 @@ def load_pretrained_encoder(network: EViMNet | CSMUNet, source: str) -> int:
 
 
 def _fetch(source: str, matching: str) -> dict[str, Tensor]:
-    mend_timm_import()
     import timm
 
     path = Path(source).expanduser()

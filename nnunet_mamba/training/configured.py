@@ -48,6 +48,7 @@ class ConfiguredTrainer(nnUNetTrainer):
         plans = {key: value for key, value in plans.items() if key != "continue_training"}
         self.ranks = dist.get_world_size() if dist.is_initialized() else 1
         with plain_errors():
+            preflight.check_nnunet_version()
             device = preflight.usable_device(device, distributed=dist.is_initialized())
             plans = self._settle_plans(plans, configuration, fold, dataset_json, device, resuming)
             super().__init__(plans | {"continue_training": resuming}, configuration, fold, dataset_json, device)

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from nnunetv2.run import run_training as stock
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 
-from nnunet_mamba.discovery import mend_timm_import
 from nnunet_mamba.errors import UserError
 from nnunet_mamba.inference.checkpoint import load_checkpoint
 from nnunet_mamba.io.folders import dataset_folder, nnunet_folder, plans_file
@@ -95,7 +94,6 @@ def _load_plans(run: Run) -> tuple[dict, dict]:
 
 
 def _trainer_class(name: str) -> Any:
-    mend_timm_import()
     try:
         return getattr(trainers, name, None) or recursive_find_trainer_class_by_name(name)
     except RuntimeError as error:

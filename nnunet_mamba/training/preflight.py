@@ -1,5 +1,6 @@
 """What must hold before a training touches its folder."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -10,6 +11,12 @@ from nnunet_mamba.errors import UserError
 from nnunet_mamba.io.folders import dataset_folder, dataset_number
 from nnunet_mamba.io.json_files import read_json, write_json
 from nnunet_mamba.planning.shared_data import resolved
+
+
+def check_nnunet_version() -> None:
+    """pip only warns when an upgrade breaks our requirement. 2.9 has other checkpoints and another loader."""
+    if not (found := version("nnunetv2")).startswith("2.8."):
+        raise UserError(f"nnunet-mamba needs nnU-Net 2.8, but {found} is installed. Run `pip install nnunetv2~=2.8.1`.")
 
 
 def usable_device(device: torch.device, *, distributed: bool) -> torch.device:

@@ -18,6 +18,7 @@ from nnunet_mamba.io.folders import VARIABLES, Variable, dataset_number, nnunet_
 from nnunet_mamba.ops import scan_backend
 from nnunet_mamba.precision import autocast_dtype
 from nnunet_mamba.resources import allowed_cpus, available_memory
+from nnunet_mamba.training.preflight import check_nnunet_version
 
 # In a fresh process, as nnU-Net's commands do it: this one has imported things that would hide a fault.
 _SEARCH = """
@@ -35,6 +36,10 @@ class Finding(NamedTuple):
 def diagnose() -> Iterator[Finding]:
     packages = ", ".join(f"{name} {version(name)}" for name in ("nnunet-mamba", "nnunetv2", "torch"))
     yield Finding("versions", f"Python {sys.version.split()[0]}, {packages}")
+    try:
+        check_nnunet_version()
+    except UserError as error:
+        yield Finding("nnU-Net", str(error), fault=True)
     yield _trainers()
     yield Finding(
         "trainers' folder", f"{shipped_folder('trainers')} (for nnUNet_extTrainer, where the hook cannot load)"
@@ -61,7 +66,6 @@ def _trainers() -> Finding:
     if not hooked:
         remedy = f"The discovery hook did not load, as after `pip install --target`. {remedy}"
         remedy += f" Or export nnUNet_extTrainer={shlex.quote(str(shipped_folder('trainers')))}"
-        remedy += "." if torch.__version__ < "2.16" else ", which needs torch 2.15 or older."
     cause = search.stderr.strip().rpartition("\n")[2].partition(" in nnunetv2.")[0]
     return Finding("trainers", f"nnU-Net does not find them ({cause}). {remedy}", fault=True)
 

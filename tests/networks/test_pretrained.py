@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from nnunet_mamba.discovery import mend_timm_import
 from nnunet_mamba.errors import UserError
 from nnunet_mamba.networks import CSMUNet, EViMNet
 from nnunet_mamba.networks.pretrained import MATCHING_MODEL, load_pretrained_encoder
@@ -31,7 +30,6 @@ def without_gradients():
 
 
 def timm_model(name, **options):
-    mend_timm_import()
     import timm
 
     torch.manual_seed(0)

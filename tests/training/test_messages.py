@@ -5,7 +5,7 @@ import pytest
 import torch
 from workspace import EVIM, edit_json
 
-from nnunet_mamba.training import base, batches, resolution
+from nnunet_mamba.training import base, batches, preflight, resolution
 from nnunet_mamba.training.progress import Progress
 
 
@@ -27,6 +27,15 @@ def test_mistyped_setting(workspace):
 def test_no_cuda(workspace):
     run = workspace.run("nnUNetv2_train", 999, "quick", 0, "-tr", EVIM, CUDA_VISIBLE_DEVICES="")
     assert "Add `-device cpu`" in run.is_refused()
+
+
+def newer_nnunet():
+    preflight.version = lambda _: "2.9.2"
+
+
+def test_another_nnunet_is_refused_before_anything_is_written(workspace):
+    assert "2.9.2 is installed. Run `pip install nnunetv2~=2.8.1`" in workspace.train(fault=newer_nnunet).is_refused()
+    assert not workspace.model().exists()
 
 
 def little_free_memory():

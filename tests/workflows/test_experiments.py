@@ -29,6 +29,11 @@ def built(file, name, **overrides):
     return settings, build_network(settings, resolved(plans, name), 1, 4, deep_supervision=True)
 
 
+def recipe_settings(name, network):
+    plans = {"plans_name": "plans", "configurations": {"2d": configuration()} | RECIPES | PAPER_RECIPE}
+    return Settings.resolve(network, for_network(chosen_settings(plans, name), network))
+
+
 def losses_of_two_steps(file, name):
     torch.manual_seed(0)
     image, target = torch.randn(2, 1, 64, 64), torch.randint(4, (2, 1, 64, 64))
@@ -67,17 +72,16 @@ def test_a_control_has_about_its_networks_size(name):
 
 @pytest.mark.parametrize("network", ["evim", "csmunet"])
 def test_each_cpu_recipe_is_as_much_longer_as_its_name_says(network):
-    plans, steps_a_minute = {"plans_name": "plans", "configurations": {"2d": configuration()} | RECIPES}, []
+    steps_a_minute = []
     for name in RECIPES:
-        settings = Settings.resolve(network, for_network(chosen_settings(plans, name), network))
+        settings = recipe_settings(name, network)
         steps_a_minute.append(settings.epochs * settings.iterations_per_epoch / int(name[4:-3]))
     assert max(steps_a_minute) < 1.3 * min(steps_a_minute)
 
 
 @pytest.mark.parametrize("network, optimizer, rate", [("evim", "sgd", 0.01), ("csmunet", "adamw", 1e-4)])
 def test_the_paper_size_recipe_keeps_each_papers_optimiser(network, optimizer, rate):
-    plans = {"plans_name": "plans", "configurations": {"2d": configuration()} | PAPER_RECIPE}
-    settings = Settings.resolve(network, for_network(chosen_settings(plans, "paper_cpu"), network))
+    settings = recipe_settings("paper_cpu", network)
     assert (settings.size, settings.optimizer, settings.learning_rate) == ("paper", optimizer, rate)
 
 
